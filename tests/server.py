@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from vllm_tofu.evaluation.client import user_message
+from vllm_tofu.measure.client import user_message
 
 ROOT = Path(__file__).parent.parent
 PICTURES = sorted((ROOT / "demo" / "pictures").glob("*.jpg"))

@@ -9,9 +9,8 @@ from tests.server import ROOT
 PACKAGE = ROOT / "vllm_tofu"
 # A part may import its own modules and those of later lines.
 LAYERS = [
-    ["cli"],
-    ["calibration", "inspection"],
-    ["evaluation"],
+    ["tools"],
+    ["measure"],
     ["offline"],
     ["plugin"],
     ["flags", "refusals"],

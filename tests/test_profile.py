@@ -8,14 +8,14 @@ import torch
 
 from tests.checkpoints import checkpoint
 from tests.serving.support import picture
-from vllm_tofu.calibration.calibrate import verdict
-from vllm_tofu.calibration.probe import effect
-from vllm_tofu.calibration.split import group_by_image
-from vllm_tofu.cli import main
 from vllm_tofu.errors import TofuError
-from vllm_tofu.evaluation.questions import Question
-from vllm_tofu.inspection import DROPPED, overlay
+from vllm_tofu.measure.questions import Question
 from vllm_tofu.profile import SHIPPED_PROFILES, Measured, check_profile, load_profile
+from vllm_tofu.tools.calibration.calibrate import verdict
+from vllm_tofu.tools.calibration.probe import effect
+from vllm_tofu.tools.calibration.split import group_by_image
+from vllm_tofu.tools.cli import main
+from vllm_tofu.tools.inspection import DROPPED, overlay
 
 SHIPPED = SHIPPED_PROFILES / "SmolVLM-256M-Instruct.json"
 

@@ -14,8 +14,8 @@ from benchmarks.serving.common import QUESTION, RESULTS, squares, store
 from benchmarks.serving.rows import Bench, Row
 from tests.checkpoints import checkpoint, serve_flags
 from tests.server import serve
-from vllm_tofu.cli.arguments import positive
-from vllm_tofu.evaluation.client import connect
+from vllm_tofu.measure.client import connect
+from vllm_tofu.tools.cli.arguments import positive
 
 GENERATED = "internvl-8b-proportions"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -27,10 +27,10 @@ from benchmarks.serving.common import QUESTION, RESULTS, squares, store
 from tests.checkpoints import checkpoint, serve_flags
 from tests.models.families import FAMILIES
 from tests.server import engine_environment, serve
-from vllm_tofu.cli import COMMANDS
-from vllm_tofu.cli.arguments import positive
-from vllm_tofu.evaluation.client import Client, connect, user_message
-from vllm_tofu.evaluation.speed.rounds import Spread, interleave
+from vllm_tofu.measure.client import Client, connect, user_message
+from vllm_tofu.tools.bench.rounds import Spread, interleave
+from vllm_tofu.tools.cli import COMMANDS
+from vllm_tofu.tools.cli.arguments import positive
 
 # Presets, because not every route carries `vllm_xargs`.
 SIDES = {"stock": {"tau": "off"}, "fused": {"keep": 0.4}}

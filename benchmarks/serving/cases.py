@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.serving.common import QUESTION, squares
-from vllm_tofu.evaluation.client import data_url, user_message
+from vllm_tofu.measure.client import data_url, user_message
 
 CHAT = "v1/chat/completions"
 Case = Callable[[int], tuple[str, dict]]

@@ -10,12 +10,12 @@ from functools import partial
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
-from vllm_tofu.evaluation.client import Client
-from vllm_tofu.evaluation.setting import STOCK, parse_setting
-from vllm_tofu.evaluation.speed import timing
-from vllm_tofu.evaluation.speed.comparison import Prompt, gaps, p99
-from vllm_tofu.evaluation.speed.rounds import Spread, interleave
-from vllm_tofu.evaluation.speed.timing import Request, Timing, follow, send, send_all, wall_time
+from vllm_tofu.measure.client import Client
+from vllm_tofu.measure.setting import STOCK, parse_setting
+from vllm_tofu.tools.bench import timing
+from vllm_tofu.tools.bench.comparison import Prompt, gaps, p99
+from vllm_tofu.tools.bench.rounds import Spread, interleave
+from vllm_tofu.tools.bench.timing import Request, Timing, follow, send, send_all, wall_time
 
 FUSED = "keep=0.4"
 ANSWER_TOKENS = 8

@@ -4,8 +4,8 @@ import json
 
 from PIL import Image
 
-from vllm_tofu.cli import main
-from vllm_tofu.evaluation.compare.results import Results
+from vllm_tofu.tools.cli import main
+from vllm_tofu.tools.evaluation.results import Results
 
 
 def write_lines(path, records):

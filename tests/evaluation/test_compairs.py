@@ -6,13 +6,13 @@ import pytest
 from tests.evaluation.layouts import listing, phrases, write_abo
 from tests.evaluation.mock_server import completion
 from tests.evaluation.runs import read_lines
-from vllm_tofu.cli import main
 from vllm_tofu.errors import TofuError
-from vllm_tofu.evaluation.compairs.abo import Product, load_products
-from vllm_tofu.evaluation.compairs.pairs import TRIES_PER_PAIR, choose_pairs
-from vllm_tofu.evaluation.compairs.similarity import BertScore, Score
-from vllm_tofu.evaluation.journal import open_journal
-from vllm_tofu.evaluation.questions import load_questions
+from vllm_tofu.measure.journal import open_journal
+from vllm_tofu.measure.questions import load_questions
+from vllm_tofu.tools.cli import main
+from vllm_tofu.tools.compairs.abo import Product, load_products
+from vllm_tofu.tools.compairs.pairs import TRIES_PER_PAIR, choose_pairs
+from vllm_tofu.tools.compairs.similarity import BertScore, Score
 
 
 def products(kind, count):

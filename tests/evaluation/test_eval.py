@@ -13,7 +13,7 @@ from tests.evaluation.mock_server import (
     text_of,
 )
 from tests.evaluation.runs import question, read_lines
-from vllm_tofu.evaluation.compare.folder import open_folder
+from vllm_tofu.tools.evaluation.folder import open_folder
 
 
 def test_reports_each_setting_and_task_against_stock(work, capsys):

@@ -3,7 +3,7 @@ import pytest
 from tests.evaluation.layouts import interleave_sample, write_interleave
 from tests.evaluation.mock_server import text_of
 from vllm_tofu.errors import TofuError
-from vllm_tofu.evaluation.interleave import TASKS, load_interleave
+from vllm_tofu.tools.interleave import TASKS, load_interleave
 
 
 def test_loads_the_nine_tasks_in_the_papers_order(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.evaluation.mock_server import completion
 from tests.evaluation.runs import question
-from vllm_tofu.evaluation.structured import quoted
+from vllm_tofu.measure.structured import quoted
 
 
 def case_of(body):

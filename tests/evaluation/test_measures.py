@@ -7,9 +7,9 @@ import random
 import pytest
 from PIL import ExifTags, Image
 
-from vllm_tofu.evaluation.compare.intervals import Estimate, mean_of
-from vllm_tofu.evaluation.compare.plot import draw, series
-from vllm_tofu.evaluation.compare.smaller import nearest, shrink
+from vllm_tofu.measure.intervals import Estimate, mean_of
+from vllm_tofu.tools.evaluation.plot import draw, series
+from vllm_tofu.tools.evaluation.smaller import nearest, shrink
 
 
 @pytest.mark.parametrize(("count", "lost", "gained"), [(20, 0.1, 0.02), (200, 0.15, 0.05)])

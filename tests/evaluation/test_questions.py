@@ -7,10 +7,10 @@ from PIL import Image
 
 from tests.evaluation.runs import question, write_lines
 from vllm_tofu.errors import TofuError
-from vllm_tofu.evaluation.client import data_url
-from vllm_tofu.evaluation.jsonl import MAX_LINE_CHARS
-from vllm_tofu.evaluation.questions import load_questions, sample
-from vllm_tofu.evaluation.scoring import RULES
+from vllm_tofu.measure.client import data_url
+from vllm_tofu.measure.jsonl import MAX_LINE_CHARS
+from vllm_tofu.measure.questions import load_questions, sample
+from vllm_tofu.measure.scoring import RULES
 
 
 @pytest.fixture

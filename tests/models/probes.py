@@ -12,11 +12,11 @@ from tests.models.engine import conversation
 from tests.models.media import frames
 from tests.models.oracle import answer_from, encode, stock_rows, transformers_model
 from tests.server import PICTURES
-from vllm_tofu.calibration.calibrate import Calibrator
-from vllm_tofu.calibration.split import group_by_image
-from vllm_tofu.evaluation.questions import load_questions
+from vllm_tofu.measure.questions import load_questions
 from vllm_tofu.models import adapter_for
 from vllm_tofu.offline import Offline
+from vllm_tofu.tools.calibration.calibrate import Calibrator
+from vllm_tofu.tools.calibration.split import group_by_image
 
 STEMS = ("patch_embedding", "patch_embeddings.projection")
 
@@ -73,6 +73,6 @@ def tiles_encoded(engine, media, tau):
 def calibrate(engine, tolerances):
     groups = group_by_image(load_questions(PICTURES[0].parent)[:3])
     offline, silent = Offline(engine.llm), Progress(disable=True)
-    with patch("vllm_tofu.calibration.calibrate.HALVINGS", 3):
+    with patch("vllm_tofu.tools.calibration.calibrate.HALVINGS", 3):
         profiles = [Calibrator(offline, each, 0.2, 3, silent).run(groups) for each in tolerances]
     return [profile.calibration.fitted for profile in profiles]

@@ -9,7 +9,7 @@ import torch
 from tests.server import PICTURES
 from tests.serving.support import cold, embeds, events, logprobs, same, saved
 from vllm_tofu import fuse
-from vllm_tofu.evaluation.client import data_url
+from vllm_tofu.measure.client import data_url
 
 pytestmark = pytest.mark.serving
 ONE, SETTINGS, XARGS = PICTURES[:1], {"keep": 0.4}, {"tofu_keep": 0.4}

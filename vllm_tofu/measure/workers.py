@@ -1,0 +1,71 @@
+"""Many requests, a few at a time, under a progress bar."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection
+from typing import Generic, TypeVar
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from vllm_tofu.errors import TofuError
+from vllm_tofu.measure.client import RequestFailed
+from vllm_tofu.measure.journal import Entry, Journal
+
+Item = TypeVar("Item")
+MAX_UNANSWERED = 5
+
+
+def progress_bar() -> Progress:
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    return Progress(*columns, console=Console(stderr=True), refresh_per_second=2)
+
+
+async def for_each(
+    items: Collection[Item], work: Callable[[Item], Awaitable[None]], concurrency: int, title: str
+) -> None:
+    remaining = iter(items)
+    with progress_bar() as bar:
+        task = bar.add_task(title, total=len(items))
+
+        async def worker() -> None:
+            for item in remaining:
+                await work(item)
+                bar.advance(task)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(min(concurrency, len(items))):
+                    group.create_task(worker())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+
+class Attempt(Entry):
+    error: str | None = None
+
+
+A = TypeVar("A", bound=Attempt)
+
+
+class Attempts(Generic[A]):
+    """Requests that are made once if they succeed, and again in the next run if they fail."""
+
+    def __init__(self, journal: Journal[A]) -> None:
+        self._journal = journal
+        self._unanswered = 0
+
+    async def once(self, blank: A, fill: Callable[[A], Awaitable[None]]) -> A:
+        if (done := self._journal.get(blank.key)) and not done.error:
+            return done
+        try:
+            await fill(blank)
+            self._unanswered = 0
+        except TofuError as error:
+            blank.error = str(error)
+            if isinstance(error, RequestFailed):
+                self._unanswered = 0 if error.status else self._unanswered + 1
+        self._journal.add(blank)
+        # Stop before all that is left is recorded as failed.
+        if self._unanswered >= MAX_UNANSWERED:
+            raise TofuError(f"the server stopped answering ({blank.error}); run again to resume")
+        return blank

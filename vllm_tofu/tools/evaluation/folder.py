@@ -1,0 +1,121 @@
+"""A run's output folder: fills it with replies, and turns those into results."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_tofu.errors import TofuError
+from vllm_tofu.measure.client import Client
+from vllm_tofu.measure.journal import Journal, digest, open_journal, write_jsonl, write_whole
+from vllm_tofu.measure.jsonl import blaming
+from vllm_tofu.measure.questions import Question
+from vllm_tofu.measure.setting import STOCK
+from vllm_tofu.measure.workers import Attempts
+from vllm_tofu.tools.evaluation import plot, report
+from vllm_tofu.tools.evaluation.asking import Answer, Asker, Run, kv_bytes_per_token
+from vllm_tofu.tools.evaluation.judge import Case, Verdict, judge
+from vllm_tofu.tools.evaluation.marking import Change, Outcome, Trial, changes
+from vllm_tofu.tools.evaluation.results import Judging, Results, Weighting, summarise
+from vllm_tofu.tools.evaluation.variants import Variant
+
+CHANGE_ORDER = ["failed", "lost", "gained", "different"]
+
+
+@dataclass
+class Folder:
+    path: Path
+    replies: Journal[Answer]
+
+    def last_run(self) -> Run:
+        if not (file := self.path / "run.json").exists():
+            raise TofuError(f"{self.path}: no run to report on")
+        with blaming(file):
+            return Run.model_validate_json(file.read_bytes())
+
+    async def ask(
+        self,
+        client: Client,
+        questions: Sequence[Question],
+        variants: Sequence[Variant],
+        max_tokens: int,
+        concurrency: int,
+    ) -> None:
+        run = Run(model=client.model, max_tokens=max_tokens, probes={})
+        earlier = self.last_run() if (self.path / "run.json").exists() else run
+        asker = Asker(client, run, variants, Attempts(self.replies), concurrency)
+        await asker.probe()
+        if len({(each.model, each.max_tokens, each.probes[STOCK]) for each in (run, earlier)}) > 1:
+            raise TofuError(
+                f"{self.path} holds a run with another model, resolution or --max-tokens "
+                f"({earlier.model}, {earlier.max_tokens}); choose another --output"
+            )
+        run.probes = earlier.probes | run.probes
+        run.kv_bytes_per_token = await kv_bytes_per_token(client) or earlier.kv_bytes_per_token
+        write_whole(self.path / "run.json", run.model_dump_json(indent=1) + "\n")
+        # Shuffled, so that a run that is cut short is still a fair sample.
+        await asker.ask(sorted(questions, key=lambda question: digest(question.id)))
+
+    async def report(
+        self,
+        questions: Sequence[Question],
+        variants: Sequence[Variant],
+        weighting: Weighting,
+        judge_client: Client | None,
+    ) -> tuple[Results, list[Change]]:
+        run = self.last_run()
+        trials = list(self._trials(run, questions, variants))
+        if not trials:
+            raise TofuError(f"{self.path}: no question has been asked under all these settings")
+        verdicts = None
+        if judge_client:
+            with open_journal(self.path / "verdicts.jsonl", Verdict) as journal:
+                verdicts = await judge(judge_client, filter(None, map(Trial.case, trials)), journal)
+        outcomes = [trial.outcome(verdicts) for trial in trials]
+        overall, tasks = summarise(outcomes, weighting)
+        results = Results(
+            model=run.model,
+            max_tokens=run.max_tokens,
+            concurrency=sorted({t.answer.concurrency for t in trials if not t.answer.error}),
+            rules={variant.label: run.probes[variant.label][0] for variant in variants},
+            kv_bytes_per_token=run.kv_bytes_per_token,
+            unfinished=len(questions) - overall[0].questions,
+            judge=_judging(judge_client.model, verdicts or {}, outcomes) if judge_client else None,
+            weighting=weighting,
+            overall=overall,
+            tasks=tasks,
+        )
+        changed = sorted(changes(trials, verdicts), key=lambda c: CHANGE_ORDER.index(c.change))
+        write_whole(self.path / "results.json", results.model_dump_json(indent=1) + "\n")
+        write_jsonl(self.path / "outcomes.jsonl", outcomes)
+        write_jsonl(self.path / "changed.jsonl", changed)
+        write_whole(self.path / "report.md", report.markdown(results))
+        plot.draw(results, self.path / "plot.png")
+        return results, changed
+
+    def _trials(
+        self, run: Run, questions: Sequence[Question], variants: Sequence[Variant]
+    ) -> Iterator[Trial]:
+        """Only questions asked under every setting, so that all rows cover the same ones."""
+        for question in questions:
+            answers = [a for v in variants if (a := self.replies.get(run.key(question, v)))]
+            if len(answers) == len(variants):
+                for variant, answer in zip(variants, answers, strict=True):
+                    yield Trial(question, answer, answers[0], variant.smaller is not None)
+
+
+def _judging(model: str, verdicts: Mapping[Case, Verdict], outcomes: list[Outcome]) -> Judging:
+    both = [o for o in outcomes if o.verdict is not None and o.right_by_rule is not None]
+    return Judging(
+        model=model,
+        verdicts=len(verdicts),
+        failed=sum(verdict.match is None for verdict in verdicts.values()),
+        also_scored_by_rule=len(both),
+        agree_with_rule=sum(outcome.verdict == outcome.right_by_rule for outcome in both),
+    )
+
+
+@contextmanager
+def open_folder(path: Path) -> Iterator[Folder]:
+    with open_journal(path / "replies.jsonl", Answer) as replies:
+        yield Folder(path, replies)

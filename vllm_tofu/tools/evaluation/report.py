@@ -1,0 +1,154 @@
+"""Results as tables, for a terminal and as Markdown."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from vllm_tofu.measure.intervals import Interval
+from vllm_tofu.measure.setting import STOCK
+from vllm_tofu.tools.evaluation.marking import Change
+from vllm_tofu.tools.evaluation.results import Cost, Results, Row
+
+Columns = dict[str, Callable[[Row], str]]
+CHANGES_SHOWN = 10
+
+
+def name(setting: str) -> str:
+    return "stock" if setting == STOCK else setting
+
+
+def printable(text: str) -> str:
+    """One line, with no control character for a terminal to obey."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+def _spread(interval: Interval | None, sign: str = "") -> str:
+    if interval is None:
+        return "-"
+    value, low, high = (f"{100 * x:{sign}.1f}" for x in interval.model_dump().values())
+    return f"{value} [{low}, {high}]"
+
+
+def _of_cost(cell: Callable[[Cost], str]) -> Callable[[Row], str]:
+    return lambda row: cell(row.cost) if row.cost else "-"
+
+
+def _main_columns(rows: Sequence[Row]) -> Columns:
+    quality: Columns = {"agree %": lambda r: "-" if r.setting == STOCK else _spread(r.agreement)}
+    if rows[0].accuracy:
+        quality = {
+            "right": lambda r: f"{r.right}/{r.scored}",
+            "%": lambda r: f"{100 * r.accuracy.value:.1f}" if r.accuracy else "-",
+            "against stock": lambda r: _spread(r.difference, "+"),
+            "agree %": lambda r: f"{100 * r.agreement.value:.1f}",
+        }
+    return quality | {
+        "kept %": _of_cost(lambda cost: f"{100 * cost.kept:.1f}"),
+        "time s": _of_cost(lambda cost: f"{cost.seconds:.2f}"),
+        "failed": lambda row: str(row.failed),
+    }
+
+
+def _paper_columns(results: Results) -> Columns:
+    per_token = results.kv_bytes_per_token
+    unit, scale = ("MiB", per_token / 2**20) if per_token else ("tokens", 1)
+    return {
+        "kept % per question": _of_cost(
+            lambda c: f"{100 * c.kept_mean:.1f} ± {100 * c.kept_sd:.1f}"
+        ),
+        f"mean KV {unit}": _of_cost(lambda cost: f"{cost.kv_tokens_mean * scale:.1f}"),
+        f"max KV {unit}": _of_cost(lambda cost: f"{cost.kv_tokens_max * scale:.1f}"),
+    }
+
+
+def _sections(results: Results) -> dict[str, list[Row]]:
+    overall = "Overall" if results.weighting == "questions" else "Overall (mean of the tasks)"
+    tasks = results.tasks if len(results.tasks) > 1 else {}
+    return {f"Task {task}": rows for task, rows in tasks.items()} | {overall: results.overall}
+
+
+def notes(results: Results) -> Iterator[str]:
+    stock, at_once = results.overall[0], " or ".join(map(str, results.concurrency))
+    yield (
+        f"{results.model}, {stock.questions} questions, greedy, at most {results.max_tokens} new "
+        f"tokens. Times are means with cold caches, at concurrency {at_once or '-'}. "
+        "Brackets are 95 % intervals; differences are paired, in points."
+    )
+    if results.unfinished:
+        yield f"Left out: {results.unfinished} questions not yet asked under every setting."
+    if 0 < stock.scored < stock.questions:
+        yield (
+            f"Only {stock.scored} questions are scored: the others have no answer, or need --judge."
+        )
+    if judge := results.judge:
+        yield (
+            f"Verdicts are model-labelled, by {judge.model}. {judge.failed} of {judge.verdicts} "
+            f"failed, and count as no match. The judge agrees with the scoring rule on "
+            f"{judge.agree_with_rule} of the {judge.also_scored_by_rule} replies that have both."
+        )
+    for row in results.overall:
+        if row.setting.startswith("method=smaller") and row.cost and row.cost.kept >= 1:
+            yield (
+                f"{row.setting} saved no tokens. If this model's processor picks its own size, "
+                "name its setting with via=, such as via=size.longest_edge."
+            )
+
+
+def show(results: Results, changed: Sequence[Change], console: Console) -> None:
+    for title, rows in _sections(results).items():
+        columns = _main_columns(rows)
+        table = Table(
+            Column("setting", overflow="fold"),
+            *(Column(header, justify="right", no_wrap=True) for header in columns),
+            title=Text(printable(title), "bold"),
+            title_justify="left",
+            box=box.SIMPLE_HEAD,
+            padding=0,
+        )
+        for row in rows:
+            setting = Text(printable(name(row.setting)).replace(",", " "))
+            table.add_row(setting, *(Text(cell(row)) for cell in columns.values()))
+        console.print(table)
+    for note in notes(results):
+        console.print(Text(printable(note)))
+    if changed:
+        console.print(f"\n{len(changed)} replies differ from stock's:", highlight=False)
+    for each in changed[:CHANGES_SHOWN]:
+        line = (
+            f"{each.change} {each.id} ({each.setting}): {each.stock[:60]!r} → {each.reply[:200]!r}"
+        )
+        console.print(Text(printable(line)), no_wrap=True, overflow="ellipsis")
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&#!~$])", r"\\\1", printable(text))
+
+
+def _markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+
+
+def markdown(results: Results) -> str:
+    blocks = ["# Answers with and without fusion", *map(_escaped, notes(results))]
+    blocks.append(
+        "KV is the cache that one request fills, prompt and reply, and not the memory that vLLM "
+        "reserves at start."
+    )
+    blocks.append("![Quality against visual tokens kept](plot.png)")
+    for title, rows in _sections(results).items():
+        columns = _main_columns(rows) | _paper_columns(results)
+        cells = [[_escaped(name(r.setting)), *(cell(r) for cell in columns.values())] for r in rows]
+        blocks += [f"## {_escaped(title)}", _markdown_table(["setting", *columns], cells)]
+    sizes = [
+        [_escaped(task), str(row.questions), f"{row.images:.2f}"]
+        + [f"{row.cost.tokens_in / n:.0f}" if row.cost else "-" for n in (1, row.images)]
+        for task, (row, *_) in results.tasks.items()
+    ]
+    header = ["task", "questions", "images", "visual tokens", "tokens an image"]
+    blocks += ["## The mean question of each task, under stock", _markdown_table(header, sizes)]
+    return "\n\n".join(blocks) + "\n"
