@@ -45,7 +45,7 @@ test-engines: $(ENGINES:%=.venv-%/engine.env)
 
 test-gpu:
 	$(GPU_PYTHON) -m pip install --quiet --editable . pytest pytest-timeout num2words
-	$(GPU_PYTHON) -m pytest -m "not slow" tests/fusion $(SERVING)
+	$(GPU_PYTHON) -m pytest -m "not slow" tests/kernels $(SERVING)
 
 test-deploy: $(READY)
 	scripts/test-deploy.sh

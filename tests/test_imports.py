@@ -10,17 +10,18 @@ PACKAGE = ROOT / "vllm_tofu"
 # A part may import its own modules and those of later lines.
 LAYERS = [
     ["tools"],
-    ["measure"],
-    ["offline"],
     ["plugin"],
-    ["flags", "refusals"],
-    ["frontend", "worker"],
-    ["deployment", "messages", "versions"],
-    ["models", "__init__"],
-    ["fusion"],
-    ["settings", "profile"],
+    ["integration"],
+    ["frontend", "core", "worker"],
+    ["methods"],
+    ["messages"],
+    ["models", "rows", "__init__"],
+    ["kernels", "measure"],
+    ["rule", "settings", "profiles"],
     ["errors"],
 ]
+# Plain data types, which is all of vLLM that the other parts may name.
+VLLM_TYPES = {"vllm.config.ModelConfig", "vllm.multimodal.inputs.MultiModalKwargsItem"}
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 
 
@@ -43,4 +44,6 @@ def test_imports_point_down(part):
         for top, *rest in imported(file):
             if top == "vllm_tofu" and rest[0] != part:
                 assert DEPTH[rest[0]] > DEPTH[part], f"{file} imports {rest[0]}"
-            assert not (part == "fusion" and top == "vllm"), f"{file} imports vLLM"
+            if top == "vllm" and part != "integration":
+                allowed = VLLM_TYPES if part in ("models", "profiles") else set()
+                assert ".".join([top, *rest]) in allowed, f"{file} imports vLLM"

@@ -5,19 +5,22 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.checkpoints import checkpoint
 from tests.serving.support import picture
 from vllm_tofu.errors import TofuError
+from vllm_tofu.integration.reading import effect
 from vllm_tofu.measure.questions import Question
-from vllm_tofu.profile import SHIPPED_PROFILES, Measured, check_profile, load_profile
+from vllm_tofu.profiles import choice
+from vllm_tofu.profiles.fingerprint import fingerprint, sample_files, sample_tensor
+from vllm_tofu.profiles.format import Measured, load_profile
 from vllm_tofu.tools.calibration.calibrate import verdict
-from vllm_tofu.tools.calibration.probe import effect
 from vllm_tofu.tools.calibration.split import group_by_image
 from vllm_tofu.tools.cli import main
 from vllm_tofu.tools.inspection import DROPPED, overlay
 
-SHIPPED = SHIPPED_PROFILES / "SmolVLM-256M-Instruct.json"
+SHIPPED = choice.SHIPPED / "SmolVLM-256M-Instruct.json"
 
 
 @pytest.mark.parametrize(
@@ -51,15 +54,43 @@ def test_a_damaged_profile_is_refused_with_the_cause(tmp_path, damage, cause):
         load_profile(tmp_path / "p.json")
 
 
-def test_a_profile_for_other_weights_is_refused():
-    profile = load_profile(SHIPPED)
-    lookalike = SimpleNamespace(
-        model=str(checkpoint("idefics3")),
-        architecture=profile.model.architecture,
-        get_hidden_size=lambda: profile.method.columns,
+def served_as(model):
+    return SimpleNamespace(
+        model=str(model),
+        revision=None,
+        architecture="Idefics3ForConditionalGeneration",
+        get_hidden_size=lambda: 576,
     )
+
+
+def test_a_profile_for_other_weights_is_refused():
+    lookalike = served_as(checkpoint("idefics3"))
     with pytest.raises(TofuError, match="fitted for HuggingFaceTB/SmolVLM-256M-Instruct"):
-        check_profile(profile, lookalike)
+        choice.choose(str(SHIPPED), lookalike, "0123")
+    assert choice.choose(None, lookalike, "0123") is None
+
+
+@pytest.mark.parametrize("name", ["partly downloaded", "s3://bucket/model", "acme/not-here-yet"])
+def test_a_profile_is_judged_by_the_weights_that_were_loaded(tmp_path, name):
+    (tmp_path / "model-1-of-2.safetensors").write_bytes(b"\x10")
+    model, profile = served_as(tmp_path if " " in name else name), load_profile(SHIPPED)
+    assert choice.candidates(str(SHIPPED), model) == [profile]
+    for path in str(SHIPPED), None:
+        assert choice.choose(path, model, profile.model.weights) == profile
+
+
+def test_tensors_have_the_fingerprint_of_their_file(tmp_path):
+    tensors = {"a": torch.randn(30, 40).bfloat16(), "b": torch.tensor(1.5), "c": torch.arange(5)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    in_memory = fingerprint([sample_tensor(tensor) for tensor in tensors.values()])
+    assert in_memory == fingerprint(sample_files(str(tmp_path), None)) is not None
+
+
+def test_a_profile_that_exceeded_its_tolerance_opens_and_is_not_served(tmp_path):
+    (path := tmp_path / "p.json").write_text(SHIPPED.read_text().replace('"holds"', '"exceeded"'))
+    assert load_profile(path).calibration.verdict == "exceeded"
+    with pytest.raises(TofuError, match="exceeded its tolerance"):
+        choice.candidates(str(path), served_as("any"))
 
 
 def test_the_effect_is_that_of_leaving_a_token_out():

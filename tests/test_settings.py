@@ -26,6 +26,8 @@ def test_a_rule_replaces_the_one_below_it_and_the_rest_is_inherited():
         ("keep", ".4", 0.4),
         ("budget", "300", 300),
         ("budget", 300.0, 300),
+        ("skip", "false", False),
+        ("skip", 1, True),
     ],
 )
 def test_values_as_people_type_them(key, typed, value):
@@ -41,6 +43,8 @@ def test_values_as_people_type_them(key, typed, value):
         *[("keep", v) for v in (0, 40, "40%", "auto", True)],
         *[("budget", v) for v in (0, 1.5, "many", 10**30, True)],
         ("scope", "all"),
+        ("skip", "perhaps"),
+        ("positions", "open"),
     ],
 )
 def test_a_bad_value_names_its_field(key, value):

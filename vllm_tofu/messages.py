@@ -1,46 +1,58 @@
-"""What the front end and the engine core say to each other on the first trip."""
+"""What the front end, the engine core and the workers say to each other on the first trip."""
 
-import warnings
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from http import HTTPStatus
 
-from torch import Tensor
-from vllm.multimodal.inputs import MultiModalKwargsItem
-from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
-
-from vllm_tofu.fusion.sequence import Reduced
-from vllm_tofu.settings import Rule
-
-Frames = list[bytes]
+from vllm_tofu.errors import Refusal
+from vllm_tofu.models.item import Item
+from vllm_tofu.rows import Reduced
+from vllm_tofu.rule import Rule
 
 
-@dataclass
-class Item:
-    """One image or clip, as vLLM's processor left it."""
-
-    modality: str
-    data: MultiModalKwargsItem
-    tokens: int
-
-
-@dataclass
+@dataclass(frozen=True)
 class Job:
-    """One sequence to encode and reduce."""
+    """One series of images to encode and reduce. Requests that need the same one share it."""
 
-    items: list[Item]
+    key: str
     rule: Rule
-    priority: int = 0
+    sizes: tuple[int, ...]
+    """Each image's tokens."""
 
 
 @dataclass
+class Piece:
+    """One image of a job. Each travels alone, so that no message holds a process up for long."""
+
+    job: Job
+    index: int
+    item: Item
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """A request's place in the core's queue, which lasts until the scheduler has its prompt."""
+
+    name: str
+    priority: int = 0
+    blocking: bool = False
+    """Its caller waits, and so can neither resume the scheduler nor let it catch up."""
+
+
+@dataclass(frozen=True)
 class Failure:
-    cause: Literal["target", "input", "unavailable", "encoder"]
     message: str
+    status: int = HTTPStatus.INTERNAL_SERVER_ERROR.value
+    field: str | None = None
+
+    def as_error(self) -> Refusal:
+        return Refusal(self.message, self.status, self.field)
 
 
 @dataclass
 class Result:
-    images: list[Reduced] = field(default_factory=list)
+    """The answer to a piece: an image or a failure."""
+
+    image: Reduced | None = None
     failure: Failure | None = None
     epoch: int = 0
     """How often the engine's caches had been reset when this was made."""
@@ -48,22 +60,33 @@ class Result:
     encode_seconds: float = 0
     fuse_seconds: float = 0
 
-    @property
-    def nbytes(self) -> int:
-        tensors: list[Tensor] = [t for i in self.images for t in (i.rows, i.kept, i.groups)]
-        return sum(tensor.nbytes for tensor in tensors)
+
+@dataclass
+class Step:
+    """The workers' share of the time between two of vLLM's steps."""
+
+    pieces: list[Piece]
+    """To encode."""
+    forget: list[str] = field(default_factory=list)
+    """The keys of jobs that were begun, and are no longer wanted."""
 
 
-_Message = TypeVar("_Message", Job, Result)
-
-# Received tensors are views of the message's bytes, and nothing writes to them.
-warnings.filterwarnings("ignore", "The given buffer is not writable", module="vllm.v1.serial_utils")
-
-
-def pack(message: Job | Result) -> Frames:
-    """vLLM's utility calls forget tensor types, so messages cross as bytes."""
-    return list(MsgpackEncoder().encode(message))
+@dataclass
+class StepReport:
+    results: dict[tuple[str, int], Result] = field(default_factory=dict)
+    """By job key and index, for this step's pieces and for earlier ones."""
+    failure: Failure | None = None
+    """Why the step's pieces could not be encoded."""
 
 
-def unpack(kind: type[_Message], frames: Frames) -> _Message:
-    return MsgpackDecoder(kind).decode(frames)
+@dataclass(frozen=True)
+class Status:
+    """What a front end must know of its engine, and can learn only once the weights are loaded."""
+
+    profile: str | None
+    """The profile in force, as JSON."""
+    weights: str | None
+    """Their fingerprint."""
+    max_series_tokens: int
+    epoch: int = 0
+    closing: bool = False

@@ -1,8 +1,7 @@
-"""What operators and requests may choose, and the rule that a choice comes down to."""
+"""What operators and requests may choose."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -13,7 +12,7 @@ from pydantic import (
     field_validator,
 )
 
-from vllm_tofu.errors import TofuError
+from vllm_tofu.errors import Refusal
 
 REQUEST_PREFIX = "tofu_"
 RULE_KEYS = ("tau", "keep", "budget")
@@ -32,12 +31,11 @@ _SHARE = "a number above 0 and at most 1"
 _COUNT = "a whole number of at least 1"
 
 
-class SettingError(TofuError):
+class SettingError(Refusal):
     """A setting that cannot be used. `field` is its name as the user wrote it."""
 
     def __init__(self, field: str, problem: str) -> None:
-        super().__init__(f"{field} {problem}")
-        self.field = field
+        super().__init__(f"{field} {problem}", field=field)
 
 
 class Settings(BaseModel):
@@ -52,9 +50,9 @@ class Settings(BaseModel):
     keep: Share | None = Field(None, description=_SHARE)
     budget: Count | None = Field(None, description=_COUNT)
     scope: Literal["image", "request"] | None = Field(None, description='"image" or "request"')
-    method: Literal["tofu", "random", "hired"] | None = Field(
-        None, description='"tofu", "random" or "hired"'
-    )
+    skip: bool | None = Field(None, description="true or false")
+    positions: Literal["keep", "close"] | None = Field(None, description='"keep" or "close"')
+    method: str | None = Field(None, description="the name of a method")
     seed: Annotated[int, _Number] | None = Field(
         None, ge=0, lt=2**63, description="a whole number of at least 0"
     )
@@ -64,7 +62,7 @@ class Settings(BaseModel):
     def _read_yaml_off(cls, value: object) -> object:
         return "off" if value is False else value
 
-    def chosen(self) -> dict[str, Any]:
+    def chosen(self) -> dict[str, object]:
         return self.model_dump(include=set(Settings.model_fields), exclude_none=True)
 
 
@@ -73,20 +71,28 @@ class Config(Settings):
 
     profile: str | None = Field(None, description="the path of a file")
     presets: dict[str, Settings] = Field({}, description="a table from model names to settings")
-    allow: tuple[Literal["tau", "keep", "budget", "scope", "method", "seed"], ...] = Field(
-        ("tau", "keep", "budget", "scope"),
-        description="a list out of tau, keep, budget, scope, method and seed",
+    allow: tuple[str, ...] = Field(
+        ("tau", "keep", "budget", "scope", "skip", "positions"),
+        description=f"a list out of {', '.join(Settings.model_fields)}",
     )
     min_keep: Annotated[float, _Number] = Field(0, ge=0, le=1, description="a number from 0 to 1")
     cache_gb: Annotated[float, _Number] = Field(2, ge=0, description="a number of at least 0")
-    max_item_tokens: Count = Field(2**18, description=_COUNT)
+    max_item_tokens: Count | None = Field(None, description=_COUNT)
     max_request_tokens: Count = Field(2**20, description=_COUNT)
     max_waiting: Count = Field(2048, description=_COUNT)
+    max_waiting_gb: Annotated[float, _Number] = Field(8, gt=0, description="a number above 0")
 
     @field_validator("allow", mode="before")
     @classmethod
     def _split_commas(cls, value: object) -> object:
         return value.replace(",", " ").split() if isinstance(value, str) else value
+
+    @field_validator("allow")
+    @classmethod
+    def _name_settings(cls, keys: tuple[str, ...]) -> tuple[str, ...]:
+        if not set(keys) <= set(Settings.model_fields):
+            raise ValueError("not a setting")
+        return keys
 
     @field_validator("presets", mode="before")
     @classmethod
@@ -102,7 +108,7 @@ class Config(Settings):
     def parse(cls, values: object) -> Self:
         return _parse(cls, values, "tofu-config.")
 
-    def for_request(self, model: str, extra_args: Mapping[str, Any] | None) -> Settings:
+    def for_request(self, model: str | None, extra_args: Mapping[str, object] | None) -> Settings:
         """A request's settings over its model's preset, over the server's default."""
         asked = {
             key.removeprefix(REQUEST_PREFIX): value
@@ -114,18 +120,33 @@ class Config(Settings):
                 allowed = ", ".join(REQUEST_PREFIX + name for name in self.allow) or "none"
                 problem = "is not allowed here" if key in Config.model_fields else "is no setting"
                 raise SettingError(REQUEST_PREFIX + key[:64], f"{problem}; allowed: {allowed}")
-        layers = [self, self.presets.get(model), _parse(Settings, asked, REQUEST_PREFIX)]
-        return Settings.model_construct(**merge([layer.chosen() for layer in layers if layer]))
+        layers = [self, self.presets.get(model or ""), _parse(Settings, asked, REQUEST_PREFIX)]
+        return Settings.model_validate(merge([layer.chosen() for layer in layers if layer]))
 
 
-def merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
-    """Later layers win, and one that names a rule drops the earlier layers' rule."""
-    merged: dict[str, Any] = {}
+def merge(layers: list[dict[str, object]]) -> dict[str, object]:
+    """Later layers win, and one that names a rule drops the earlier layers' rule.
+
+    Presets add up, and those of one name are layered in the same way.
+    """
+    merged: dict[str, object] = {}
     for layer in layers:
         if any(key in layer for key in RULE_KEYS):
             merged = {key: value for key, value in merged.items() if key not in RULE_KEYS}
-        merged |= layer
+        for key, value in layer.items():
+            merged[key] = _merge_presets(merged.get(key), value) if key == "presets" else value
     return merged
+
+
+def _merge_presets(earlier: object, later: object) -> object:
+    if not (isinstance(earlier, dict) and isinstance(later, dict)):
+        return later
+    both = {
+        name: merge([earlier[name], preset])
+        for name, preset in later.items()
+        if isinstance(preset, dict) and isinstance(earlier.get(name), dict)
+    }
+    return earlier | later | both
 
 
 _Parsed = TypeVar("_Parsed", bound=Settings)
@@ -150,22 +171,3 @@ def _parse(kind: type[_Parsed], values: object, prefix: str) -> _Parsed:
     if others:
         raise SettingError(first_rule, f"cannot be set together with {' and '.join(others)}")
     return parsed
-
-
-@dataclass(frozen=True)
-class Rule:
-    """Everything that decides how one sequence is reduced, with `auto` settled."""
-
-    kind: Literal["fixed", "paper", "cautious", "profile", "keep", "budget"]
-    value: float = 0
-    """τ, the share or the count, for the kinds that take one."""
-    min_keep: float = 0
-    method: str = "tofu"
-    seed: int = 0
-    profile: str | None = None
-    """The digest of the profile whose method is used."""
-
-    @property
-    def wants_positions(self) -> bool:
-        """Answers suffer less if survivors keep their positions, but the paper closes the gaps."""
-        return self.kind == "cautious" or self.profile is not None

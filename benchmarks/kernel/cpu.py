@@ -15,9 +15,10 @@ from torch import Tensor
 
 from benchmarks.kernel.inputs import clusters, image_like
 from benchmarks.kernel.timing import RESULTS, ratio, store, time_in_turns
-from vllm_tofu.fusion import cpu
-from vllm_tofu.fusion.kernel import Fused, Scanner, fuse, pool, self_check
-from vllm_tofu.fusion.rules import Found, search_at_most
+from vllm_tofu.kernels import cpu
+from vllm_tofu.kernels.kernel import Fused, Scanner, fuse, pool, self_check
+from vllm_tofu.kernels.rules import Found, search_at_most
+from vllm_tofu.kernels.steps import finish
 
 Row = dict[str, Any]
 
@@ -50,7 +51,7 @@ def literal_loop(tokens: Tensor, tau: float, cache_units: bool = False) -> Tenso
 
 
 def find(tokens: Tensor, keep: float) -> Found:
-    (found,) = search_at_most(Scanner([tokens]), [int(keep * len(tokens))])
+    (found,) = finish(search_at_most(Scanner([tokens]), [int(keep * len(tokens))]))
     assert found
     return found
 

@@ -19,9 +19,10 @@ from torch import Tensor
 
 from benchmarks.kernel.inputs import HARD_CASES, clusters, image_like, largest_mistake
 from benchmarks.kernel.timing import RESULTS, ratio, store, time_in_turns
-from vllm_tofu.fusion import gpu, kernel
-from vllm_tofu.fusion.kernel import Scanner, fuse, pool, self_check
-from vllm_tofu.fusion.rules import Found, search_at_most
+from vllm_tofu.kernels import gpu, kernel
+from vllm_tofu.kernels.kernel import Scanner, fuse, pool, self_check
+from vllm_tofu.kernels.rules import Found, search_at_most
+from vllm_tofu.kernels.steps import finish
 
 REHEARSAL = triton.knobs.runtime.interpret
 DEVICE = "cpu" if REHEARSAL else "cuda"
@@ -73,7 +74,7 @@ def tune(tokens: Tensor, tau: float) -> list[dict[str, Any]]:
 
 
 def find(tokens: Tensor) -> Found:
-    (found,) = search_at_most(Scanner([tokens]), [int(0.4 * len(tokens))])
+    (found,) = finish(search_at_most(Scanner([tokens]), [int(0.4 * len(tokens))]))
     assert found
     return found
 

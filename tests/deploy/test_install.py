@@ -73,8 +73,10 @@ def test_install_adds_the_plugin_with_its_profiles_and_changes_nothing(environme
     assert before < environment.packages()
     assert "bench" in environment.run("vllm-tofu", "--help")
     [package] = environment.folder.glob("env/lib/python*/site-packages/vllm_tofu")
-    profiles = {path.name for path in (ROOT / "vllm_tofu/profiles").iterdir() if path.is_file()}
-    assert profiles and profiles <= {path.name for path in (package / "profiles").iterdir()}
+    profiles = {
+        path.name for path in (ROOT / "vllm_tofu/profiles/shipped").iterdir() if path.is_file()
+    }
+    assert profiles and profiles <= {path.name for path in (package / "profiles/shipped").iterdir()}
 
 
 @pytest.mark.serving

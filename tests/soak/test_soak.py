@@ -1,4 +1,4 @@
-"""2,000 mixed requests at once: no 5xx, no wrong result, level memory and true counters."""
+"""2,000 mixed requests at once: no 5xx, no wrong result, flat memory and true counters."""
 
 import random
 from collections import Counter
@@ -8,14 +8,27 @@ from contextlib import suppress
 import httpx
 import psutil
 import pytest
+from PIL import Image
 from rich.progress import track
 
 from tests.checkpoints import checkpoint, serve_flags
 from tests.server import serve
-from tests.serving.support import cold, encoded, events, eventually, logprobs, part, picture, same
+from tests.serving.support import (
+    clip,
+    cold,
+    encoded,
+    events,
+    eventually,
+    logprobs,
+    part,
+    picture,
+    same,
+)
 
 pytestmark = [pytest.mark.serving, pytest.mark.slow]
 ROUNDS, PER_ROUND, AT_ONCE = 10, 200, 12
+WARM_UP, FLAT = 4, 12
+"""In rounds, and the MiB by which a process may grow in all the rest."""
 SETTINGS = [
     {},
     {"tau": "off"},
@@ -24,6 +37,7 @@ SETTINGS = [
     {"tau": "0.85"},
     {"keep": 0.4},
     {"budget": 20},
+    {"tau": 0.9, "positions": "keep"},
     {"tau": 0.9, "scope": "request"},
     {"keep": 0.5, "scope": "request"},
 ]
@@ -32,8 +46,10 @@ SIZES = [(224, 224), (224, 224), (448, 224), (60, 50)]
 
 
 def memory(server):
+    """In MiB, for the API server, the core and the worker."""
     process = psutil.Process(server.pid)
-    return sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]) / 2**20
+    family = [p for p in process.children(recursive=True) if p.name().startswith("VLLM")]
+    return [p.memory_info().rss // 2**20 for p in [process, *family]]
 
 
 def send(server, cases, number, abandon):
@@ -41,11 +57,17 @@ def send(server, cases, number, abandon):
     chance = random.Random(number)
     images, settings, expected = chance.choice(cases)
     fields = chance.choice([cold(), {"logprobs": True}, cold() | {"cache_salt": "regular"}])
-    kind = chance.choice(["whole", "streamed"] * 3 + ["bad setting", "bad image", "text"] + abandon)
+    fields["priority"] = chance.randint(0, 3)
+    refused = ["bad setting", "bad image", "bad sampling", "too long"]
+    kind = chance.choice(["whole", "streamed"] * 5 + [*refused, "text"] + abandon)
     if kind == "bad setting":
         status = server.post(images * 2, tofu=chance.choice(BAD_SETTINGS)).status_code
     elif kind == "bad image":
         status = server.post([*images, part(b"no image")], tofu=settings).status_code
+    elif kind == "bad sampling":
+        status = server.post(images, tofu=settings, logit_bias={"99999": 1}, **cold()).status_code
+    elif kind == "too long":
+        status = server.post(images * 40, tofu={"tau": 1}, **cold()).status_code
     elif kind == "text":
         assert "tofu" not in server.chat([], tofu=settings)
         return kind, None
@@ -94,12 +116,19 @@ def test_soak():
     # Both caches are small, so that they are full after the first rounds and evict from then on.
     flags = ["--tofu-config.cache_gb", 0.004, "--mm-processor-cache-gb", 0.02]
     flags += ["--dtype", "float32", "--num-gpu-blocks-override", 64, "--max-model-len", 2048]
+    flags += ["--max-num-batched-tokens", 256, "--scheduling-policy", "priority"]
     with (
         serve(checkpoint("internvl"), *serve_flags("internvl"), *flags) as server,
         ThreadPoolExecutor(AT_ONCE) as pool,
     ):
         pictures = [part(encoded(picture(seed, SIZES[seed % 4]))) for seed in range(8)]
         groups = [pictures[:1], pictures[1:3], pictures[3:6], [pictures[6]] * 2, pictures[7:]]
+        # Rows that tie, and a request of several steps.
+        groups += [
+            [part(encoded(Image.new("RGB", (224, 224))))],
+            [clip([picture(1, (64, 64))] * 4)],
+        ]
+        groups += [[pictures[0], pictures[1], pictures[3], pictures[4], pictures[5]] * 2]
         cases = [
             (images, settings, server.chat(images, tofu=settings, **cold()))
             for images in groups
@@ -119,9 +148,9 @@ def test_soak():
                 assert low <= new - old <= high
             kinds.update(kind for kind, _ in results)
             sizes.append(memory(server))
-        print(f"\n{dict(kinds)}\nMiB after each round: {[round(size) for size in sizes]}")
+        print(f"\n{dict(kinds)}\nMiB after each round: {sizes}")
         assert server.metric("tofu_requests_total", outcome="failed") == 0
         assert server.metric("tofu_requests_total", outcome="cancelled") > 0
         assert '" 50' not in server.log.read_text()  # No 5xx went to a client that had left.
-        # The worker keeps a kernel for each new shape, so it levels off slowly. A leak would not.
-        assert sizes[-1] - sizes[-4] < max((sizes[3] - sizes[0]) / 2, 0.01 * sizes[0])
+        for by_round in zip(*sizes, strict=True):
+            assert max(by_round[-2:]) - max(by_round[WARM_UP - 2 : WARM_UP]) <= FLAT

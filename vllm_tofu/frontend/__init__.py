@@ -1,1 +1,1 @@
-"""The API server's side: the cache, the first trip, the prompt rewrite, routes and metrics."""
+"""A request's way through the plugin, for HTTP and offline alike."""

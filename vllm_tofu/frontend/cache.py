@@ -2,35 +2,35 @@
 
 from cachetools import LRUCache
 
-from vllm_tofu.messages import Result
+from vllm_tofu.rows import Reduced
 
-# The Python objects around a result's tensors, so that tiny images cannot outgrow the bound.
+# The Python objects around an image's tensors, so that tiny images cannot outgrow the bound.
 _OVERHEAD_PER_IMAGE = 2048
 
 
-def _size(result: Result) -> int:
-    return result.nbytes + _OVERHEAD_PER_IMAGE * len(result.images)
+def _size(images: list[Reduced]) -> int:
+    return sum(image.nbytes + _OVERHEAD_PER_IMAGE for image in images)
 
 
 class FusedCache:
     def __init__(self, capacity: int) -> None:
-        self._results: LRUCache[str, Result] = LRUCache(capacity, getsizeof=_size)
+        self._series: LRUCache[str, list[Reduced]] = LRUCache(capacity, getsizeof=_size)
         self.epoch = 0
 
     @property
     def nbytes(self) -> float:
-        return self._results.currsize
+        return self._series.currsize
 
-    def get(self, key: str) -> Result | None:
-        return self._results.get(key)
+    def get(self, key: str) -> list[Reduced] | None:
+        return self._series.get(key)
 
-    def put(self, key: str, result: Result) -> None:
-        self.advance(result.epoch)
-        if result.epoch == self.epoch and _size(result) <= self._results.maxsize:
-            self._results[key] = result
+    def put(self, key: str, images: list[Reduced], epoch: int) -> None:
+        self.advance(epoch)
+        if epoch == self.epoch and _size(images) <= self._series.maxsize:
+            self._series[key] = images
 
     def advance(self, epoch: int) -> None:
         """Forget everything if the engine has reset its caches since it was stored."""
         if epoch > self.epoch:
             self.epoch = epoch
-            self._results.clear()
+            self._series.clear()

@@ -1,22 +1,33 @@
 """What a request saved: the `tofu` object of its response."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Self
 
 from vllm_tofu.messages import Result
+from vllm_tofu.rows import Reduced
 
 
 @dataclass
 class ImageReport:
     tokens_in: int
+    tokens_encoded: int
     tokens_out: int
     tau: float | None = None
     cached: bool = False
+
+    @classmethod
+    def untouched(cls, tokens: int) -> Self:
+        return cls(tokens, tokens, tokens)
+
+    @classmethod
+    def of(cls, image: Reduced, cached: bool) -> Self:
+        return cls(len(image.groups), image.tokens_encoded, len(image.rows), image.tau, cached)
 
 
 @dataclass
 class Report:
     rule: str
+    preset: str | None = None
     images: list[ImageReport] = field(default_factory=list)
     queue_seconds: float = 0
     encode_seconds: float = 0
@@ -25,6 +36,10 @@ class Report:
     @property
     def tokens_in(self) -> int:
         return sum(image.tokens_in for image in self.images)
+
+    @property
+    def tokens_encoded(self) -> int:
+        return sum(image.tokens_encoded for image in self.images)
 
     @property
     def tokens_out(self) -> int:
@@ -36,14 +51,16 @@ class Report:
         self.fuse_seconds += other.fuse_seconds
 
     def extend(self, other: "Report") -> None:
-        self.rule = other.rule
+        self.rule, self.preset = other.rule, other.preset
         self.images += other.images
         self.add_times(other)
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         return {
             "rule": self.rule,
+            "preset": self.preset,
             "tokens_in": self.tokens_in,
+            "tokens_encoded": self.tokens_encoded,
             "tokens_out": self.tokens_out,
             "encode_ms": round(self.encode_seconds * 1000, 1),
             "fuse_ms": round(self.fuse_seconds * 1000, 1),

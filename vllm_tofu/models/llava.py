@@ -1,31 +1,38 @@
 """LLaVA and LLaVA-Interleave: an image is one tile, and every row is visual."""
 
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from vllm_tofu.models.base import Adapter
+from torch import nn
+
+from vllm_tofu.models.base import NO_CLASS_TOKEN, Adapter
+from vllm_tofu.models.item import Item
 from vllm_tofu.models.tiles import Tile, grid
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 
 class Llava(Adapter):
     architectures: ClassVar[tuple[str, ...]] = ("LlavaForConditionalGeneration",)
+    tile_encoders = ("vision_tower",)
 
-    def tiles(self, modality: str, item: Any, tokens: int) -> list[Tile]:
-        pixels, patch = item["pixel_values"].data, self.encoder_config.patch_size
+    def tiles(self, item: Item) -> list[Tile]:
+        pixels, patch = item["pixel_values"], self.encoder_config.patch_size
         height, width = (side // patch for side in pixels.shape[1:])
         # The class token's row comes first, where the model keeps it.
-        return [Tile(pixels, grid(tokens - height * width, height, width))]
+        return [Tile(pixels, grid(item.tokens - height * width, height, width))]
 
-    def tile_encoder(self, model: Any) -> Any:
+    def tile_encoder(self, model: nn.Module) -> nn.Module | None:
         # Pixtral's takes pictures of any size, and returns a list.
-        return None if self.encoder_config.model_type == "pixtral" else model.vision_tower
+        return None if self.encoder_config.model_type == "pixtral" else super().tile_encoder(model)
 
-    def refuse_hired(self) -> str | None:
+    def hides_class_attention(self) -> str | None:
         if self.encoder_config.model_type != "clip_vision_model":
-            return super().refuse_hired()
+            return NO_CLASS_TOKEN
         if self.model_config.hf_config.vision_feature_select_strategy != "default":
-            return "ranks patches, and this model also passes on the class token's own row"
+            return "this model also passes on that token's own row"
         return None
 
     @property
-    def encoder_config(self) -> Any:
+    def encoder_config(self) -> "PretrainedConfig":
         return self.model_config.hf_config.vision_config

@@ -4,11 +4,11 @@ A learned newline row ends each line of the mosaic, and each clip.
 """
 
 import math
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from vllm_tofu.models.item import Item
 from vllm_tofu.models.llava import Llava
 from vllm_tofu.models.tiles import Tile, cut, grid
 
@@ -18,14 +18,15 @@ ONEVISION_MAX_TILES = 9
 class LlavaNext(Llava):
     architectures = ("LlavaNextForConditionalGeneration", "LlavaOnevisionForConditionalGeneration")
 
-    def layout(self, model: Any, modality: str, item: Any, rows: Tensor) -> Tensor:
+    def layout(self, model: nn.Module, item: Item, rows: Tensor) -> Tensor:
         # It is copied in after the projector, so equality finds it, in a client's embeddings too.
-        return (rows.to(model.image_newline.dtype) == model.image_newline).all(dim=1)
+        newline = model.get_parameter("image_newline")
+        return (rows.to(newline.dtype) == newline).all(dim=1)
 
-    def tiles(self, modality: str, item: Any, tokens: int) -> list[Tile]:
+    def tiles(self, item: Item) -> list[Tile]:
         from transformers.models.llava_next import modeling_llava_next as geometry
 
-        pixels, size = item["pixel_values"].data, item["image_sizes"].data.tolist()
+        pixels, size = item["pixel_values"], item["image_sizes"].tolist()
         side = self.encoder_config.image_size // self.encoder_config.patch_size
         rows, columns = geometry.get_anyres_image_grid_shape(
             size, self.model_config.hf_config.image_grid_pinpoints, self.encoder_config.image_size
@@ -33,7 +34,7 @@ class LlavaNext(Llava):
         mosaic = torch.full((rows * side, columns * side), -1)
         shown = geometry.unpad_image(mosaic[None], size)[0]
         height, width = shown.shape
-        if side**2 + height * (width + 1) > tokens:  # OneVision has scaled a large mosaic down.
+        if side**2 + height * (width + 1) > item.tokens:  # OneVision scales a large mosaic down.
             ratio = math.sqrt(height * width / (ONEVISION_MAX_TILES * side**2))
             height, width = int(height // ratio), int(width // ratio)
         cells = grid(side**2, height, width, newline=True)[None, None].double()

@@ -5,7 +5,6 @@ from math import isqrt
 
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d
 
 
 @dataclass
@@ -13,11 +12,20 @@ class Tile:
     """One picture that the encoder is given."""
 
     pixels: Tensor
-    """3 × height × width, as the processor left them: normalised or not, in any dtype."""
+    """[3, height, width], as the processor left them: normalised or not, in any dtype."""
     grid: Tensor
-    """For each cell, the index of its row among the item's; -1 where padding was cut away."""
+    """[h, w]: the index of each cell's row among the item's; -1 where padding was cut away."""
     place: tuple[int, int] | None = None
     """Its row and column in the mosaic of a split image. `None` for a whole picture."""
+
+
+@dataclass
+class ClassAttention:
+    """The class token's, in the encoder's first and last layer, summed over heads."""
+
+    first: Tensor
+    last: Tensor
+    """Both are [T, h, w], in patches."""
 
 
 def grid(start: int, height: int, width: int, *, newline: bool = False) -> Tensor:
@@ -32,30 +40,18 @@ def cut(pixels: Tensor, whole_grid: Tensor, columns: int) -> list[Tile]:
     return [Tile(pixels[n], cells, divmod(n, columns)) for n, cells in enumerate(grids)]
 
 
-def one_after_another(pixels: Tensor, tokens: int, *, thumbnail_last: bool) -> list[Tile]:
-    """Square tiles, each of whose rows all come before the next one's."""
+def one_after_another(pixels: Tensor, tokens: int, columns: int | None) -> list[Tile]:
+    """[T, 3, side, side] tiles, each of whose rows all come before the next one's.
+
+    With `columns`, they are a mosaic and then its thumbnail.
+    """
     side = isqrt(tokens // len(pixels))
     tiles = [Tile(tile, grid(n * side**2, side, side)) for n, tile in enumerate(pixels)]
-    if thumbnail_last and len(tiles) > 1:
-        columns = _columns(pixels)
-        for n, tile in enumerate(tiles[:-1]):
-            tile.place = divmod(n, columns)
+    for n, tile in enumerate(tiles[:-1]):
+        tile.place = divmod(n, columns) if columns else None
     return tiles
 
 
 def join(parts: Tensor, columns: int) -> Tensor:
-    """Maps in reading order, as one."""
+    """[T, h, w] maps in reading order, as one."""
     return parts.unflatten(0, (-1, columns)).transpose(1, 2).flatten(2).flatten(0, 1)
-
-
-def _columns(pixels: Tensor) -> int:
-    """Processors forget the mosaic's shape: take the one that is most like the thumbnail."""
-    grey = pixels[..., ::4, ::4].float().mean(1)
-    tiles, thumbnail = adaptive_avg_pool2d(grey[:-1], (4, 4)), grey[-1:]
-
-    def unlikeness(columns: int) -> float:
-        mosaic = join(tiles, columns)
-        shrunk = adaptive_avg_pool2d(thumbnail, (mosaic.shape[0], mosaic.shape[1]))
-        return float((shrunk - mosaic).abs().mean())
-
-    return min((n for n in range(1, len(tiles) + 1) if len(tiles) % n == 0), key=unlikeness)

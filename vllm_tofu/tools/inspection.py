@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -17,12 +17,13 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from vllm_tofu.errors import TofuError
-from vllm_tofu.fusion.sequence import Reduced
 from vllm_tofu.measure.setting import Setting
 from vllm_tofu.models.tiles import Tile
+from vllm_tofu.rows import Reduced
 
 if TYPE_CHECKING:
-    from vllm_tofu.offline import Offline
+    from vllm_tofu.integration.offline import Offline
+    from vllm_tofu.integration.prompts import RenderedPrompt
 
 GAP = 0.04
 """Between tiles, as a share of a tile's width."""
@@ -43,19 +44,18 @@ class Inspected:
 
 def inspect(
     engine: "Offline",
-    prompt: dict[str, Any],
+    prompt: "RenderedPrompt",
     names: list[str],
     settings: Iterable[tuple[str, Setting]],
 ) -> list[Inspected]:
-    adapter = engine.planner.deployment.adapter
     images = [
-        Inspected(name, adapter.tiles("image", slot.item.data, slot.item.tokens))
-        for name, slot in zip(names, engine.images(prompt), strict=True)
+        Inspected(name, engine.adapter.tiles(slot.item))
+        for name, slot in zip(names, prompt.slots, strict=True)
     ]
     for text, setting in settings:
         # Stock's path reports nothing, and gives what τ = 1 gives.
         results = engine.reduce(prompt, **setting) or engine.reduce(prompt, tau=1)
-        scope = setting.get("scope", engine.planner.config.scope)
+        scope = setting.get("scope", engine.config.scope)
         shared = scope == "request" and setting.get("method", "tofu") == "tofu"
         for image, result in zip(images, results, strict=True):
             groups = torch.cat([other.groups for other in (results if shared else [result])])

@@ -1,1 +1,1 @@
-"""The engine side of the first trip: the queue in the core, and the work on the device."""
+"""The work on the device: select, encode, reduce."""

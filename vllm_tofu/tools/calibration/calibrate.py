@@ -6,17 +6,19 @@ from statistics import fmean, stdev
 
 import torch
 from rich.progress import Progress
-from vllm.platforms import current_platform
 
-from vllm_tofu.fusion.reduce import Reducer
-from vllm_tofu.fusion.sequence import Image, Reduced, Sequence
+from vllm_tofu.integration.offline import Offline
+from vllm_tofu.kernels.steps import finish
 from vllm_tofu.measure.intervals import Z
-from vllm_tofu.offline import Offline
-from vllm_tofu.profile import Calibration, Data, Measured, Method, ModelIdentity, Profile, Verdict
-from vllm_tofu.settings import Rule
+from vllm_tofu.methods.importance import Importance
+from vllm_tofu.methods.series import Series
+from vllm_tofu.profiles.format import Calibration, Data, Finding, Measured, Profile, Weighting
+from vllm_tofu.rows import Encoded, Reduced
+from vllm_tofu.rule import Rule, Threshold
 from vllm_tofu.tools.calibration.network import fit
 from vllm_tofu.tools.calibration.samples import Comparison, Sample
 from vllm_tofu.tools.calibration.split import Group
+from vllm_tofu.worker.reduce import reduce
 
 HOLD_OUT_EVERY = 4
 FOLDS = 3
@@ -25,7 +27,7 @@ DEPTHS = (0.0, 12.0)
 """The range of −log(1 − τ) that is searched."""
 HALVINGS = 9
 
-Trial = list[tuple[Method, list[Sample]]]
+Folds = list[tuple[Weighting, list[Sample]]]
 """Groups of samples, each with a network that has not seen it."""
 
 
@@ -38,8 +40,8 @@ class Calibrator:
     progress: Progress
 
     def __post_init__(self) -> None:
-        self._device = torch.device(current_platform.device_type)
-        self._model = ModelIdentity.of(self.engine.llm.llm_engine.model_config)
+        self._device = torch.device(self.engine.device)
+        self._model = self.engine.identity
 
     def run(self, questions: list[Group]) -> Profile:
         groups = [
@@ -50,12 +52,12 @@ class Calibrator:
         del groups[HOLD_OUT_EVERY - 1 :: HOLD_OUT_EVERY]
 
         # A network does better on what it was fitted on, and a τ chosen there would be too low.
-        trial: Trial = []
+        folds: Folds = []
         for fold in self.progress.track(range(FOLDS), description="Fitting"):
             others = [s for n, group in enumerate(groups) if n % FOLDS != fold for s in group]
             network = fit(others, self._device)
-            trial += [(network, group) for group in groups[fold::FOLDS]]
-        tau, fitted = self._search(trial)
+            folds += [(network, group) for group in groups[fold::FOLDS]]
+        tau, fitted = self._search(folds)
         method = fit([sample for group in groups for sample in group], self._device)
 
         checked = None
@@ -70,23 +72,23 @@ class Calibrator:
         )
         return self._profile(method, tau, calibration)
 
-    def _search(self, trial: Trial) -> tuple[float, Measured]:
+    def _search(self, folds: Folds) -> tuple[float, Measured]:
         """The upper end of the divergence's interval must be within the tolerance."""
         (low, high), best = DEPTHS, None
         for _ in self.progress.track(range(HALVINGS), description="Searching for τ"):
             depth = (low + high) / 2
             tau = round(-math.expm1(-depth), 8)
-            measured = self._measure(trial, tau, f"τ = {tau:.5f}")
+            measured = self._measure(folds, tau, f"τ = {tau:.5f}")
             if measured.divergence + (measured.margin or 0) <= self.tolerance:
                 high, best = depth, (tau, measured)
             else:
                 low = depth
-        return best or (1, self._measure(trial, 1, "τ = 1"))
+        return best or (1, self._measure(folds, 1, "τ = 1"))
 
-    def _measure(self, trial: Trial, tau: float, title: str) -> Measured:
+    def _measure(self, folds: Folds, tau: float, title: str) -> Measured:
         groups: list[list[Comparison]] = []
         task = self.progress.add_task(title)
-        for method, samples in self.progress.track(trial, task_id=task):
+        for method, samples in self.progress.track(folds, task_id=task):
             profile = self._profile(method, tau)
             groups.append([s.compare(self.engine, self._reduce(s, profile)) for s in samples])
         self.progress.remove_task(task)
@@ -102,15 +104,20 @@ class Calibrator:
         )
 
     def _reduce(self, sample: Sample, profile: Profile) -> list[Reduced]:
-        def on_device(image: Image) -> Sequence:
+        rule = Rule("profile", Threshold(profile.tau), profile.min_keep, profile=profile.digest)
+
+        def on_device(image: Encoded) -> Series:
             layout = None if image.layout is None else image.layout.to(self._device)
-            return Sequence([Image(image.rows.to(self._device), layout, image.compared_columns)])
+            return Series(
+                [Encoded(image.rows.to(self._device), layout, image.compared_columns)], rule
+            )
 
-        rule = Rule("profile", profile=profile.digest)
-        results = Reducer([profile], self._device)([(on_device(i), rule) for i in sample.images])
-        return [image for result in results if isinstance(result, list) for image in result]
+        batch = list(map(on_device, sample.images))
+        return [
+            image for (image,) in finish(reduce(batch, Importance(profile.method, self._device)))
+        ]
 
-    def _profile(self, method: Method, tau: float, found: Calibration | None = None) -> Profile:
+    def _profile(self, method: Weighting, tau: float, found: Calibration | None = None) -> Profile:
         return Profile(
             format=1,
             model=self._model,
@@ -121,7 +128,7 @@ class Calibrator:
         )
 
 
-def verdict(held_out: Measured | None, groups: int, tolerance: float) -> Verdict:
+def verdict(held_out: Measured | None, groups: int, tolerance: float) -> Finding:
     if held_out is None:
         return "too few to tell"
     if groups >= ENOUGH_HELD_OUT and held_out.divergence <= tolerance:

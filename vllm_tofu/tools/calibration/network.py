@@ -5,8 +5,8 @@ import zlib
 import torch
 from torch import Tensor, nn
 
-from vllm_tofu.fusion.importance import features
-from vllm_tofu.profile import CONTEXT_FEATURES, Method
+from vllm_tofu.methods.importance import features
+from vllm_tofu.profiles.format import CONTEXT_FEATURES, Weighting
 from vllm_tofu.tools.calibration.samples import Sample
 
 HIDDEN_UNITS = 32
@@ -20,7 +20,7 @@ FULLY_PROTECTED = 0.1
 SLACK_POWER, MASS_POWER = 2.0, 3.0
 
 
-def fit(samples: list[Sample], device: torch.device) -> Method:
+def fit(samples: list[Sample], device: torch.device) -> Weighting:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         inputs, targets = (tensor.to(device) for tensor in _examples(samples))
@@ -37,7 +37,7 @@ def fit(samples: list[Sample], device: torch.device) -> Method:
         weights = inner.weight / scale
         units = torch.column_stack([weights, inner.bias - weights @ centre, output])
     packed = units.cpu().numpy().astype("<f4").tobytes()
-    return Method(
+    return Weighting(
         slack_power=SLACK_POWER,
         mass_power=MASS_POWER,
         columns=inputs.shape[1] - CONTEXT_FEATURES,

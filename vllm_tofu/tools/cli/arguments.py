@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from vllm_tofu.offline import Offline
+    from vllm_tofu.integration.offline import Offline
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -42,6 +42,6 @@ def start_engine(args: argparse.Namespace) -> AbstractContextManager["Offline"]:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     print(f"Loading {args.model} ...", file=sys.stderr)
-    from vllm_tofu.offline import start
+    from vllm_tofu.integration.offline import start
 
     return start(args.model, args.engine_flags)

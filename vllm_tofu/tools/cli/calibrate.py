@@ -8,7 +8,7 @@ from vllm_tofu.errors import TofuError
 from vllm_tofu.tools.cli.arguments import add_model_argument, positive, start_engine
 
 if TYPE_CHECKING:
-    from vllm_tofu.profile import Measured
+    from vllm_tofu.profiles.format import Measured
 
 FEWEST_IMAGES = 3
 ADVICE = {

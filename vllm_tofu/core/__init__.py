@@ -1,0 +1,1 @@
+"""The queue in the engine core: who is encoded when."""

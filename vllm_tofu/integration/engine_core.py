@@ -1,0 +1,197 @@
+"""Joins the queue to vLLM's engine core."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import replace
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+from vllm import envs
+
+from vllm_tofu.core.queue import Backlog, EncodeQueue
+from vllm_tofu.integration import carrier, workers
+from vllm_tofu.integration.state import ATTRIBUTE, State
+from vllm_tofu.integration.utility import Call, Frames, pack, unpack
+from vllm_tofu.integration.versions import step_is_half_sent
+from vllm_tofu.messages import Failure, Piece, Result, Status, Step, StepReport, Ticket
+from vllm_tofu.profiles.choice import choose
+from vllm_tofu.settings import Config
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.core import EngineCore, EngineCoreProc
+    from vllm.v1.request import Request
+
+WEIGHT_UPDATES = ("update_weights", "finish_weight_update", "reload_weights")
+SHUTTING_DOWN = "the server is shutting down"
+
+
+class CoreState:
+    """vLLM finds it as the utility method of the attribute's name."""
+
+    def __init__(self, core: "EngineCore", status: Status) -> None:
+        self._core, self.status = core, status
+        step_tokens = workers.step_tokens(core.vllm_config)
+        self.queue = EncodeQueue(self._execute, step_tokens, status.max_series_tokens)
+        self._watchers: list[Future[Frames]] = []
+        self._arrived: list[tuple[Request, int]] = []
+
+    def __call__(self, frames: Frames) -> Future[Frames]:
+        message, reply = unpack(Call, frames), Future[Frames]()
+        if message.submit:
+            result = self._submit(*message.submit)
+            result.add_done_callback(lambda done: reply.set_result(pack(done.result())))
+        elif message.release:
+            self.queue.release(message.release)
+            reply.set_result([])
+        elif message.known == self.status:
+            self._watchers.append(reply)
+        else:
+            reply.set_result(pack(self.status))
+        return reply
+
+    def answer_now(self, calls: list[Frames]) -> list[Frames]:
+        """For a core in the caller's process, which has no loop of its own."""
+        replies = [self(frames) for frames in calls]
+        while self.has_step():
+            self.run_step()
+        return [reply.result(timeout=0) for reply in replies]
+
+    def has_step(self) -> bool:
+        if self._core.model_executor.is_sleeping:
+            return False
+        return self.queue.has_step(self._backlog(), paused=self._core.is_scheduler_paused())
+
+    def run_step(self) -> None:
+        self.queue.run_step(self._backlog(), paused=self._core.is_scheduler_paused())
+
+    def note_arrival(self, request: "Request", rows: int) -> None:
+        self._arrived.append((request, rows))
+
+    def reset(self) -> None:
+        self.queue.reset()
+        self._announce(replace(self.status, epoch=self.queue.epoch))
+
+    def close(self) -> None:
+        """Requests that hold a ticket finish, if vLLM finishes its own. No other gets one."""
+        if not self.status.closing:
+            self._announce(replace(self.status, closing=True))
+        if not self._core.vllm_config.shutdown_timeout or self._core.is_sleeping():
+            self.queue.fail_all(SHUTTING_DOWN)
+
+    def _announce(self, status: Status) -> None:
+        self.status = status
+        while self._watchers:
+            self._watchers.pop().set_result(pack(status))
+
+    def _submit(self, ticket: Ticket, piece: Piece) -> Future[Result]:
+        if self.status.closing and ticket not in self.queue:
+            reason = SHUTTING_DOWN
+        elif ticket.blocking and self._core.model_executor.is_sleeping:
+            reason = "the model is asleep: wake it up first"
+        else:
+            return self.queue.submit(ticket, piece)
+        refused = Future[Result]()
+        refused.set_result(Result(failure=Failure(reason, HTTPStatus.SERVICE_UNAVAILABLE.value)))
+        return refused
+
+    def _backlog(self) -> Backlog:
+        self._arrived = [
+            (request, rows)
+            for request, rows in self._arrived
+            if not (request.num_computed_tokens or request.is_finished())
+        ]
+        by_priority = self._core.vllm_config.scheduler_config.policy == "priority"
+        return [(request.priority * by_priority, rows) for request, rows in self._arrived]
+
+    def _execute(self, step: Step) -> StepReport:
+        """Whatever this raises ends the engine, as an error in one of vLLM's steps does."""
+        replies = self._core.model_executor.collective_rpc(
+            workers.step, timeout=envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, args=(step,)
+        )
+        reports = [report for report in replies if report is not None]
+        failures = [report.failure for report in reports if report.failure]
+        if 0 < len(failures) < len(reports):
+            raise RuntimeError(
+                f"only some ranks failed, and are out of step: {failures[0].message}"
+            )
+        return reports[0]
+
+
+CORE = State(CoreState)
+
+
+@contextmanager
+def starting(core: "EngineCore", config: Config) -> Iterator[None]:
+    """Readies the workers. They hold fusion's workspace inside, while vLLM sizes the KV cache."""
+    rpc = core.model_executor.collective_rpc
+    weights = rpc(workers.loaded_weights)[0]
+    profile = choose(config.profile, core.vllm_config.model_config, weights)
+    longest = min(rpc(workers.start, args=(profile, config.max_item_tokens)))
+    status = Status(profile.model_dump_json() if profile else None, weights, longest)
+    CORE.set(core, CoreState(core, status))
+    yield
+    rpc(workers.free_workspace)
+
+
+def has_work(original: Callable[..., bool], core: "EngineCoreProc") -> bool:
+    if (state := CORE.get(core)) is None:
+        return original(core)
+    if core.is_running():
+        return original(core) or state.has_step()
+    state.close()
+    # A ticket lasts until its prompt has arrived, or its failure has been heard.
+    return original(core) or bool(state.queue)
+
+
+def step(original: Callable[..., bool], core: "EngineCoreProc") -> bool:
+    if state := CORE.get(core):
+        if state.has_step() and not step_is_half_sent(core):
+            state.run_step()
+        elif state.status.closing:
+            time.sleep(0.001)  # The loop does not block now, and the input thread needs its turn.
+    return original(core)
+
+
+def reject_request(
+    original: Callable[..., bool], core: "EngineCoreProc", request: "Request"
+) -> bool:
+    """Sees every request arrive. One that has made its first trip was accepted long ago."""
+    state, rows = CORE.get(core), carrier.rows_in(request.mm_features)
+    if not (state and rows):
+        return original(core, request)
+    if not core.vllm_config.shutdown_timeout and original(core, request):
+        return True
+    state.note_arrival(request, rows)
+    return False
+
+
+def reject_utility(
+    original: Callable[..., bool], core: "EngineCoreProc", client: int, call_id: int, method: str
+) -> bool:
+    if method != ATTRIBUTE:
+        return original(core, client, call_id, method)
+    if not core.is_running():
+        CORE.of(core).close()
+    return False
+
+
+def reset_cache(
+    original: Callable[..., object], core: "EngineCore", *args: object, **kwargs: object
+) -> object:
+    if state := CORE.get(core):
+        state.reset()
+    return original(core, *args, **kwargs)
+
+
+def collective_rpc(
+    original: Callable[..., object],
+    core: "EngineCore",
+    method: object,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    if method in WEIGHT_UPDATES:
+        return reset_cache(original, core, method, *args, **kwargs)
+    return original(core, method, *args, **kwargs)

@@ -1,0 +1,135 @@
+"""One HTTP request's first trips, and its place in the queues until the scheduler has it."""
+
+import asyncio
+import uuid
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from vllm_tofu.errors import Refusal
+from vllm_tofu.frontend.metrics import PresetMetrics
+from vllm_tofu.frontend.report import Report
+from vllm_tofu.frontend.waiting import Place
+from vllm_tofu.integration.served import ServedFrontEnd
+from vllm_tofu.integration.utility import Call, unpack
+from vllm_tofu.messages import Piece, Result, Ticket
+
+if TYPE_CHECKING:
+    from vllm.entrypoints.generate.base.serving import GenerateBaseServing
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+GRACE_SECONDS = 10
+"""How long a fused prompt keeps its place. A stream that nobody reads never hands it over."""
+
+
+@dataclass
+class Exchange:
+    front_end: ServedFrontEnd
+    handler: "GenerateBaseServing"
+    metrics: PresetMetrics
+    priority: int
+    over_http: bool
+    """A batch file has nobody to try again."""
+    top_level_settings: dict[str, object]
+    concerns_us: bool = False
+    report: Report = field(default_factory=lambda: Report("off"))
+    places: list[Place] = field(default_factory=list)
+    _ticket: tuple[bytes, Ticket] | None = None
+    """With the engine that has it."""
+    _expiry: asyncio.TimerHandle | None = None
+
+    def check_open(self) -> None:
+        if self.front_end.status.closing and not self._ticket:
+            raise Refusal("the server is shutting down", HTTPStatus.SERVICE_UNAVAILABLE)
+
+    async def first_trip(self, pieces: list[Piece], place: Place) -> list[Result]:
+        if self.over_http:
+            self.front_end.room.check(place)
+        if not self.places:  # vLLM lets the prompts of one batch in together.
+            self.handler.engine_client.check_admission(place.sequences)
+        self._stop_expiry()
+        self.front_end.enter(place)
+        self.places.append(place)
+        self.metrics.waiting.inc()
+        try:
+            results = await self._send(pieces)
+        except BaseException as error:
+            self.leave()
+            if isinstance(error, EngineDeadError):
+                self.check_open()  # An engine that was told to stop has not failed.
+            raise
+        finally:
+            self.metrics.waiting.dec()
+        self._expiry = asyncio.get_running_loop().call_later(GRACE_SECONDS, self.leave)
+        return results
+
+    def hand_over(self) -> None:
+        """One of its prompts has gone to the scheduler."""
+        if self.places:
+            self.front_end.leave(self.places.pop(0))
+        if not self.places:
+            self.leave()
+
+    def leave(self) -> None:
+        self._stop_expiry()
+        while self.places:
+            self.front_end.leave(self.places.pop())
+        if self._ticket:
+            (engine, ticket), self._ticket = self._ticket, None
+            self.front_end.in_background(self.front_end.call(engine, Call(release=ticket.name)))
+
+    async def _send(self, pieces: list[Piece]) -> list[Result]:
+        front_end, tokens = self.front_end, sum(piece.item.tokens for piece in pieces)
+        if self._ticket is None:
+            self._ticket = front_end.least_loaded_engine(), Ticket(uuid.uuid4().hex, self.priority)
+        engine, ticket = self._ticket
+
+        async def submit(piece: Piece) -> Result:
+            result = unpack(Result, await front_end.call(engine, Call(submit=(ticket, piece))))
+            if result.failure:
+                raise result.failure.as_error()
+            return result
+
+        front_end.load[engine] += tokens
+        try:
+            async with asyncio.TaskGroup() as group:
+                calls = []
+                for piece in pieces:
+                    calls.append(group.create_task(submit(piece)))
+                    await asyncio.sleep(0)  # Packing copies the pixels, and others' streams wait.
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        finally:
+            front_end.load[engine] -= tokens
+        return [call.result() for call in calls]
+
+    def _stop_expiry(self) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+            self._expiry = None
+
+
+current: ContextVar[Exchange | None] = ContextVar("tofu_exchange", default=None)
+
+
+def check_admission(
+    original: Callable[..., None], engine: "AsyncLLM", n: int = 1, request_id: str | None = None
+) -> None:
+    """vLLM checks again as it adds a request, and by then one that was let in has been encoded."""
+    exchange = current.get()
+    if not (exchange and exchange.places):
+        original(engine, n, request_id)
+
+
+async def add_request(
+    original: Callable[..., Awaitable[object]], engine: "AsyncLLM", *args: object, **kwargs: object
+) -> object:
+    try:
+        return await original(engine, *args, **kwargs)
+    finally:
+        if exchange := current.get():
+            exchange.hand_over()

@@ -1,0 +1,107 @@
+"""The attributes of vLLM's classes that the plugin uses, beyond the methods that it patches.
+
+A test looks each up in every supported release, and fails if one that is used is not here.
+"""
+
+_ENGINE = "vllm.v1.engine"
+_CONFIG = "vllm.config"
+_OPENAI = "vllm.entrypoints.openai"
+_LAYERS = "vllm.model_executor.layers.attention"
+
+# "module:class", or a module alone: its names
+NAMES = {
+    # Flags and configuration.
+    "vllm.engine.arg_utils:EngineArgs": "additional_config served_model_name disable_log_stats",
+    "vllm.envs": "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS VLLM_USE_RUST_FRONTEND",
+    "vllm.platforms.interface:Platform": "device_type",
+    f"{_CONFIG}.vllm:VllmConfig": (
+        "additional_config cache_config compilation_config ec_transfer_config kv_transfer_config "
+        "lora_config model_config parallel_config scheduler_config shutdown_timeout "
+        "speculative_config"
+    ),
+    f"{_CONFIG}.model:ModelConfig": (
+        "architecture dtype get_head_size get_hidden_size get_total_num_hidden_layers "
+        "get_total_num_kv_heads hf_config hf_text_config max_model_len multimodal_config revision "
+        "runner_type served_model_name supports_multimodal_inputs uses_mrope "
+        "using_transformers_backend"
+    ),
+    f"{_CONFIG}.multimodal:MultiModalConfig": (
+        "mm_encoder_only mm_encoder_tp_mode mm_hasher_algorithm mm_processor_cache_gb "
+        "mm_processor_cache_type mm_tensor_ipc video_pruning_rate"
+    ),
+    f"{_CONFIG}.cache:CacheConfig": "cache_dtype",
+    f"{_CONFIG}.compilation:CompilationConfig": "cudagraph_mm_encoder",
+    f"{_CONFIG}.lora:LoRAConfig": "enable_tower_connector_lora",
+    f"{_CONFIG}.parallel:ParallelConfig": "distributed_executor_backend",
+    f"{_CONFIG}.scheduler:SchedulerConfig": "max_num_batched_tokens policy",
+    f"{_CONFIG}.speculative:SpeculativeConfig": "num_speculative_tokens",
+    # Borrowed M-RoPE: the key that declares it, and the interface that a runner asks for.
+    "vllm.transformers_utils.config": "mrope_section",
+    "vllm.model_executor.models.interfaces:SupportsMRoPE": (
+        "supports_mrope get_mrope_input_positions"
+    ),
+    # The front end.
+    "vllm.entrypoints.llm:LLM": "llm_engine renderer from_engine_args collective_rpc",
+    "vllm.entrypoints.common.offline:OfflineInferenceMixin": "_preprocess_chat_one",
+    "vllm.entrypoints.generate.base.serving:GenerateBaseServing": "_get_priority engine_client",
+    f"{_OPENAI}.chat_completion.serving:OpenAIServingChat": "default_sampling_params",
+    f"{_OPENAI}.chat_completion.protocol:ChatCompletionRequest": (
+        "kv_transfer_params max_completion_tokens max_tokens min_tokens n to_sampling_params "
+        "use_beam_search vllm_xargs"
+    ),
+    f"{_OPENAI}.responses.serving:OpenAIServingResponses": "default_sampling_params",
+    f"{_OPENAI}.responses.protocol:ResponsesRequest": (
+        "kv_transfer_params max_output_tokens to_sampling_params vllm_xargs"
+    ),
+    f"{_OPENAI}.models.serving:OpenAIServingModels": "lora_requests",
+    "vllm.entrypoints.serve.engine.serving:BaseServing": "models",
+    "vllm.exceptions:GracefulHTTPError": "http_status",
+    "vllm.lora.request:LoRARequest": "lora_name",
+    "vllm.outputs:RequestOutput": "finished outputs request_id",
+    "vllm.outputs:CompletionOutput": "token_ids",
+    "vllm.sampling_params:SamplingParams": "extra_args max_tokens min_tokens",
+    "vllm.renderers.base:BaseRenderer": "default_cmpl_tok_params get_mm_processor render_cmpl",
+    "vllm.renderers.params:TokenizeParams": "with_kwargs",
+    f"{_ENGINE}:EngineCoreRequest": "mm_features prompt_embeds prompt_token_ids sampling_params",
+    f"{_ENGINE}:EngineCoreRequestType": "UTILITY",
+    f"{_ENGINE}.async_llm:AsyncLLM": "engine_core input_processor output_handler output_processor",
+    f"{_ENGINE}.llm_engine:LLMEngine": (
+        "engine_core has_unfinished_requests input_processor renderer"
+    ),
+    f"{_ENGINE}.input_processor:InputProcessor": "_validate_params mm_encoder_cache_size renderer",
+    f"{_ENGINE}.output_processor:OutputProcessor": "_update_admission_stats",
+    # Media.
+    "vllm.multimodal.cache.base:BaseMultiModalCache": "get_and_update_item",
+    "vllm.multimodal.encoder_budget:MultiModalBudget": "encoder_cache_size",
+    "vllm.multimodal.hasher:MultiModalHasher": "hash_kwargs",
+    "vllm.multimodal.inputs": "get_data get_num_embeds is_embed keep_on_cpu mm_position offset",
+    "vllm.multimodal.parse": "get_all_items_for_hash get_image_size",
+    "vllm.multimodal.processing.context": "ctx get_hf_processor get_merged_mm_kwargs parse_mm_data",
+    # The utility call.
+    f"{_ENGINE}.core_client:InprocClient": "engine_core shutdown",
+    f"{_ENGINE}.core_client:MPClient": "core_engines ensure_alive resources utility_results",
+    f"{_ENGINE}.core_client:SyncMPClient": "_send_input",
+    f"{_ENGINE}.core_client:AsyncMPClient": "_call_utility_async _ensure_output_queue_task",
+    f"{_ENGINE}.core_client:BackgroundResources": "output_queue_task",
+    # The core and the workers.
+    f"{_ENGINE}.core:EngineCore": "is_scheduler_paused is_sleeping model_executor vllm_config",
+    f"{_ENGINE}.core:EngineCoreProc": "is_running",
+    "vllm.v1.request:Request": "is_finished mm_features num_computed_tokens priority",
+    "vllm.v1.executor.abstract:Executor": "collective_rpc is_sleeping",
+    "vllm.v1.worker.worker_base:WorkerBase": "device get_model",
+    "vllm.distributed.parallel_state:GroupCoordinator": "is_first_rank is_last_rank",
+    "vllm.model_executor.models.llava:LlavaForConditionalGeneration": (
+        "compute_logits embed_multimodal load_weights"
+    ),
+    "vllm.model_executor.models.clip:CLIPAttention": "attn tp_size",
+    f"{_LAYERS}.attention:Attention": "head_size impl",
+    f"{_LAYERS}.mm_encoder_attention:MMEncoderAttention": "num_heads scale",
+}
+# Those that only some releases have, which `versions.py` deals with, by a release that has them.
+NAMES_IN = {
+    "0.32.0": {
+        f"{_CONFIG}.vllm:VllmConfig": "use_v2_model_runner",
+        f"{_CONFIG}.speculative:SpeculativeConfig": "uses_draft_kv_cache",
+    },
+    "0.36.0": {f"{_ENGINE}.core:EngineCore": "deferred_step"},
+}

@@ -1,0 +1,94 @@
+"""An API server's front end: it follows the core's status, and knows who waits for the encoder."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from vllm_tofu.frontend.waiting import Place, WaitingRoom
+from vllm_tofu.integration.front_end import FrontEnd
+from vllm_tofu.integration.startup import switched_on
+from vllm_tofu.integration.state import State
+from vllm_tofu.integration.utility import Call, Frames, call, unpack
+from vllm_tofu.messages import Status
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.output_processor import OutputProcessor
+
+
+class ServedFrontEnd(FrontEnd):
+    def __init__(self, engine: "AsyncLLM") -> None:
+        super().__init__(engine.input_processor)
+        self.room = WaitingRoom(self.config)
+        self.load: Counter[bytes] = Counter()
+        """The visual tokens that wait at each data-parallel engine."""
+        self._client, self._outputs = engine.engine_core, engine.output_processor
+        self._first_status: asyncio.Task[None] | None = None
+        self._background: set[asyncio.Task[object]] = set()
+        SERVED.set(self._outputs, self)
+
+    def connect(self) -> asyncio.Future[None]:
+        """Done once the pipeline is there."""
+        self._first_status = self._first_status or asyncio.create_task(self._connect())
+        return asyncio.shield(self._first_status)
+
+    def least_loaded_engine(self) -> bytes:
+        return min(self._client.core_engines, key=lambda engine: self.load[engine])
+
+    async def call(self, engine: bytes, message: Call) -> Frames:
+        return await call(self._client, engine, message)
+
+    def in_background(self, work: Coroutine[object, None, object]) -> None:
+        async def unless_dead() -> None:
+            with suppress(EngineDeadError):
+                await work
+
+        self._background.add(task := asyncio.create_task(unless_dead()))
+        task.add_done_callback(self._background.discard)
+
+    def enter(self, place: Place) -> None:
+        self.room.enter(place)
+        self._outputs._update_admission_stats()
+
+    def leave(self, place: Place) -> None:
+        self.room.leave(place)
+        self._outputs._update_admission_stats()
+
+    async def _connect(self) -> None:
+        await self._ask_status(None)
+        self.in_background(self._follow())
+
+    async def _follow(self) -> None:
+        """A reset reaches only one of several API servers, so each hears of it from the core."""
+        while not self.status.closing:
+            await self._ask_status(self.status)
+
+    async def _ask_status(self, known: Status | None) -> None:
+        self.hear(unpack(Status, await self.call(self._client.core_engines[0], Call(known=known))))
+
+
+SERVED = State(ServedFrontEnd)
+
+
+def start(
+    original: Callable[..., None], engine: "AsyncLLM", *args: object, **kwargs: object
+) -> None:
+    original(engine, *args, **kwargs)
+    if switched_on(engine.vllm_config):
+        front_end = ServedFrontEnd(engine)
+        if engine.output_handler:  # Otherwise there is no loop yet, and the first request connects.
+            front_end.connect()
+
+
+def count_requests(original: Callable[..., int], outputs: "OutputProcessor") -> int:
+    front_end = SERVED.get(outputs)
+    return original(outputs) + (front_end.room.sequences if front_end else 0)
+
+
+def count_tokens(original: Callable[..., int], outputs: "OutputProcessor") -> int:
+    front_end = SERVED.get(outputs)
+    return original(outputs) + (front_end.room.tokens if front_end else 0)

@@ -1,0 +1,64 @@
+"""Runs the encoder of vLLM's model, with the one copy of the weights."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor, nn
+from vllm.distributed.communication_op import tensor_model_parallel_all_reduce
+from vllm.model_executor.layers.attention import MMEncoderAttention
+from vllm.multimodal.utils import group_and_batch_mm_kwargs
+
+from vllm_tofu.errors import TofuError
+from vllm_tofu.models.item import Item
+from vllm_tofu.models.tiles import ClassAttention
+
+
+@dataclass
+class VllmTower:
+    model: nn.Module
+    device: torch.device
+
+    def embed(self, items: list[Item]) -> list[Tensor]:
+        rows: list[Tensor] = []
+        for modality, alike in groupby(items, lambda item: item.modality):
+            inputs = [(modality, item.data) for item in alike]
+            # Clips go one by one: some models cannot batch those of different lengths.
+            for batch in [inputs] if modality == "image" else [[one] for one in inputs]:
+                for _, _, kwargs in group_and_batch_mm_kwargs(batch, device=self.device):
+                    rows.extend(self.model.embed_multimodal(**kwargs))  # type: ignore[operator]
+        return rows
+
+    @contextmanager
+    def class_attention(self) -> Iterator[ClassAttention]:
+        modules = self.model.modules()
+        layers = [m for m in modules if isinstance(getattr(m, "attn", None), MMEncoderAttention)]
+        attention = ClassAttention(torch.empty(0), torch.empty(0))
+
+        def record(name: str, layer: nn.Module, kernel: MMEncoderAttention, inputs: tuple) -> None:
+            weights = _of_class_token(inputs[0], inputs[1], kernel.num_heads, kernel.scale)
+            if getattr(layer, "tp_size", 1) > 1:
+                weights = tensor_model_parallel_all_reduce(weights)
+            setattr(attention, name, weights)
+
+        with ExitStack() as hooks:
+            for name, layer in ("first", layers[0]), ("last", layers[-1]):
+                kernel = layer.get_submodule("attn")
+                hooks.enter_context(kernel.register_forward_pre_hook(partial(record, name, layer)))
+            yield attention
+        if not len(attention.last):
+            raise TofuError(
+                "attention can be read only of pixels, in an encoder that is not compiled"
+            )
+
+
+def _of_class_token(queries: Tensor, keys: Tensor, heads: int, scale: float) -> Tensor:
+    """[T, 1 + h·w, heads·d] queries and keys to [T, h, w]."""
+    query = queries[:, 0].unflatten(-1, (heads, -1)).float()
+    scores = torch.einsum("thd,tphd->thp", query, keys.unflatten(-1, (heads, -1)).float())
+    weights = (scores * scale).softmax(-1).sum(1)[:, 1:].contiguous()
+    return weights.unflatten(1, (math.isqrt(weights.shape[1]), -1))

@@ -1,0 +1,134 @@
+"""The Triton kernel: every sequence of a batch in each launch, with no wait for the host.
+
+Tokens are taken a panel at a time, in three launches. Tensor cores give the panel's cosines with
+all earlier tokens; products of 16-bit values are exact in float32. A mean is a weighted sum of its
+members, so a second product turns those into cosines with the running means. One program per
+sequence then walks the panel and touches scalars only. The workspace is two panels per token.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+import triton
+from torch import Tensor
+
+from vllm_tofu.kernels import gpu_kernels
+from vllm_tofu.kernels.steps import Steps
+
+TILE = gpu_kernels.TILE.value
+# Plain TF32 keeps ten bits of a float32. Three passes recover the rest; ROCm has no such mode.
+PRECISION = "ieee" if torch.version.hip else "tf32x3"
+# A sequence's longest row is given this norm, which leaves float32 room for sums and small rows.
+LARGEST_NORM = 2.0**100
+# A pause makes the host wait for the device, so a scan has none before this many tokens.
+UNINTERRUPTED = 8192
+# Rows that are widened to float32 at a time.
+WIDENED = 4096
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The scan's shape; `python -m benchmarks.kernel.gpu` times the alternatives."""
+
+    panel: int = 256
+    """Tokens per launch: a power of two, at least TILE."""
+    chunk: int = 2048
+    """Means compared at once."""
+    warps: int = 8
+
+
+TUNING = Tuning()
+
+
+class Batch:
+    """Sequences of one dtype and width that are scanned together."""
+
+    def __init__(self, sequences: Sequence[Tensor], slacks: Sequence[Tensor | None]) -> None:
+        self._lengths = [len(tokens) for tokens in sequences]
+        *self._firsts, total = accumulate(map(_padded, self._lengths), initial=0)
+        self._spans = [slice(f, f + n) for f, n in zip(self._firsts, self._lengths, strict=True)]
+        width = sequences[0].shape[1]
+        self._rows = sequences[0].new_zeros((total, _padded(width)))
+        self._slacks = self._empty(total).fill_(1)
+        for span, tokens, slack in zip(self._spans, sequences, slacks, strict=True):
+            self._rows[span, :width] = tokens
+            if slack is not None:
+                self._slacks[span] = slack.detach()
+
+        scales, squares = self._empty(total), self._empty(total)
+        with torch.cuda.device_of(self._rows):
+            gpu_kernels.rescale_rows[(total // 16,)](
+                self._rows, scales, squares, _padded(width), ROWS=16
+            )
+        self._inverse_norms = torch.where(squares > 0, 1 / squares.sqrt(), 0)
+        norms = squares.double().sqrt() / scales
+        for span in self._spans:
+            norms[span] *= LARGEST_NORM / norms[span].max().clamp(min=1e-100)
+        self._norms = norms.float()
+        self.finite = bool(squares.isfinite().all())
+
+    def scan(self, taus: dict[int, float]) -> Steps[dict[int, Tensor]]:
+        """The assignments of the sequences that `taus` names by their place in the batch."""
+        device, (total, width), panel = self._rows.device, self._rows.shape, TUNING.panel
+        lengths = [self._lengths[place] for place in taus]
+        spans = torch.tensor([(self._firsts[p], self._lengths[p]) for p in taus], device=device)
+        gaps = self._norms.new_tensor([1 - tau for tau in taus.values()])
+        gram, table = self._empty(total * panel), self._empty(total * panel)
+        sum_norms = self._empty(total)
+        assignment = torch.zeros(total, dtype=torch.int32, device=device)
+        kept = assignment.new_zeros(len(taus))
+        products = {"PANEL": panel, "PRECISION": PRECISION}
+        for start in range(0, max(lengths), panel):
+            if start >= UNINTERRUPTED:
+                yield
+            with torch.cuda.device_of(self._rows):
+                tiles = (panel // TILE, len(taus))
+                gpu_kernels.token_cosines[((start + panel) // TILE, *tiles)](
+                    self._rows, self._inverse_norms, spans, gram, width, start, **products
+                )
+                if start:
+                    gpu_kernels.mean_cosines[(start // TILE, *tiles)](
+                        *(gram, self._norms, sum_norms, assignment, kept, spans, table, start),
+                        **products,
+                    )
+                gpu_kernels.scan_panel[(len(taus),)](
+                    *(gram, table, self._norms, self._slacks, gaps, spans),
+                    *(sum_norms, kept, assignment, start),
+                    PANEL=panel,
+                    CHUNK=TUNING.chunk,
+                    num_warps=TUNING.warps,
+                )
+        return {place: assignment[self._spans[place]].long() for place in taus}
+
+    def nearest_cosines(self, place: int, sample: list[int]) -> list[float]:
+        """Each sampled row's largest cosine with an earlier row."""
+        span, rows = self._spans[place], torch.as_tensor(sample, device=self._rows.device)
+        tokens, inverse_norms = self._rows[span], self._inverse_norms[span]
+        queries = tokens[rows] * inverse_norms[rows, None]
+        dots = torch.cat([queries @ part.float().T for part in tokens.split(WIDENED)], dim=1)
+        later = torch.arange(len(tokens), device=tokens.device) >= rows[:, None]
+        return dots.mul_(inverse_norms).masked_fill_(later, -1).amax(1).tolist()
+
+    def _empty(self, size: int) -> Tensor:
+        return self._rows.new_empty(size, dtype=torch.float32)
+
+
+def average(tokens: Tensor, order: Tensor, sizes: Tensor, mass: Tensor) -> Tensor:
+    """The weighted means of the runs of rows that `order` and `sizes` describe."""
+    tokens, width, columns = tokens.contiguous(), tokens.shape[1], 512
+    ends, means = sizes.cumsum(0), tokens.new_empty((len(sizes), width))
+    for start in range(0, len(sizes), WIDENED):
+        groups = slice(start, start + WIDENED)
+        exact = torch.empty_like(means[groups], dtype=torch.float32)
+        with torch.cuda.device_of(tokens):
+            gpu_kernels.average_groups[(len(exact), triton.cdiv(width, columns))](
+                tokens, order, ends[groups], sizes[groups], mass, exact, width, 8, columns
+            )
+        means[groups] = exact
+    return means
+
+
+def _padded(count: int) -> int:
+    return triton.cdiv(count, TILE) * TILE

@@ -1,0 +1,32 @@
+"""One image or clip, as vLLM's processor left it."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from vllm.multimodal.inputs import MultiModalKwargsItem
+
+MOSAIC_COLUMNS = "tofu_mosaic_columns"
+"""The field in which the processor's choice is kept, since the pixels do not show it."""
+
+
+@dataclass
+class Item:
+    modality: str
+    data: MultiModalKwargsItem
+    tokens: int
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self.data[key].data
+
+    @property
+    def pixels(self) -> Tensor | None:
+        """Normalised or not, in any dtype. `None` where a client sent embeddings."""
+        return next((self[key] for key in self.data if key.startswith("pixel_values")), None)
+
+    @property
+    def mosaic_columns(self) -> int | None:
+        return int(self[MOSAIC_COLUMNS]) if MOSAIC_COLUMNS in self.data else None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self[key].nbytes for key in self.data if isinstance(self[key], Tensor))

@@ -1,0 +1,97 @@
+"""An image's rows as they pass through the pipeline: `Encoded`, then `Reduced`.
+
+Shapes: stock vLLM has M rows of N columns for the image. E of them were encoded, V of those are
+visual, and K stay.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+DROPPED, SKIPPED = -1, -2
+"""In place of a group: a row that is layout or was dropped, and one that was not encoded."""
+
+
+@dataclass
+class Encoded:
+    """What the projector gave for one image or clip."""
+
+    rows: Tensor
+    """[E, N]."""
+    layout: Tensor | None = None
+    """[E] bool: the newline and separator rows, which are never merged."""
+    compared_columns: int | None = None
+    """How many leading columns decide similarity. All are averaged."""
+    chosen: Tensor | None = None
+    """[M] bool, on the host: the places that the rows came from. `None` is all."""
+    hints: object = None
+    """What a method asked of the encoder, beyond the rows."""
+
+    @property
+    def tokens(self) -> int:
+        """M."""
+        return len(self.rows if self.chosen is None else self.chosen)
+
+    @cached_property
+    def visual_index(self) -> Tensor:
+        """[V] indices into `rows`."""
+        index = torch.arange(len(self.rows), device=self.rows.device)
+        return index if self.layout is None else index[~self.layout]
+
+    @property
+    def visual(self) -> Tensor:
+        """[V, N]."""
+        return self.rows if self.layout is None else self.rows[self.visual_index]
+
+    @property
+    def visual_count(self) -> int:
+        return len(self.visual_index)
+
+    @property
+    def layout_count(self) -> int:
+        return len(self.rows) - self.visual_count
+
+    def reduced(self, places: Tensor, rows: Tensor, groups: Tensor, tau: float | None) -> "Reduced":
+        """Put `rows` at the ascending `places` among the visual rows, and the layout between.
+
+        `groups` is [V].
+        """
+        if self.layout is not None:
+            visual_places = self.visual_index[places]
+            places = self.layout.index_fill(0, visual_places, True).nonzero().squeeze(1)
+            rows = self.rows[places].index_copy_(0, torch.searchsorted(places, visual_places), rows)
+            groups = _spread(groups, self.visual_index, len(self.rows), DROPPED)
+        if self.chosen is not None:
+            origins = self.chosen.nonzero().squeeze(1).to(places.device)
+            places, groups = origins[places], _spread(groups, origins, self.tokens, SKIPPED)
+        return Reduced(rows, places, groups, tau)
+
+
+@dataclass
+class Reduced:
+    """What stays of one image."""
+
+    rows: Tensor
+    """[K, N]."""
+    kept: Tensor
+    """[K], ascending: the place among stock's rows that each takes."""
+    groups: Tensor
+    """[M]: each of stock's rows' group in the series, or `DROPPED` or `SKIPPED`."""
+    tau: float | None
+
+    @property
+    def tokens_encoded(self) -> int:
+        return int((self.groups != SKIPPED).sum())
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes + self.kept.nbytes + self.groups.nbytes
+
+    def cpu(self) -> "Reduced":
+        return Reduced(self.rows.cpu(), self.kept.cpu(), self.groups.cpu(), self.tau)
+
+
+def _spread(values: Tensor, places: Tensor, length: int, filler: int) -> Tensor:
+    return values.new_full((length,), filler).index_copy_(0, places, values)
