@@ -8,7 +8,6 @@ from PIL import Image
 from tests.evaluation.runs import question, write_lines
 from vllm_tofu.errors import TofuError
 from vllm_tofu.measure.client import data_url
-from vllm_tofu.measure.jsonl import MAX_LINE_CHARS
 from vllm_tofu.measure.questions import load_questions, sample
 from vllm_tofu.measure.scoring import RULES
 
@@ -36,6 +35,41 @@ def file(tmp_path):
         ("letter", "Answer: (b) a dog", "B", True),
         ("letter", "Answer: C", "A", False),
         ("letter", "", "A", False),
+        ("exact", "Cafe\u0301", "caf\u00e9", True),
+        ("exact", "cafe", "caf\u00e9", False),
+        ("relaxed", "caf\u00e9", "CAFE\u0301", True),
+        ("digits", "4172", "17", False),
+        ("digits", "19.60", "9.60", False),
+        ("digits", "9.605", "9.60", False),
+        ("digits", "1,009.60", "9.60", False),
+        ("digits", "960", "9.60", False),
+        ("digits", "17.50", "17", False),
+        ("digits", "1.7", "17", False),
+        ("digits", "It is .17", "17", False),
+        ("digits", "1 bag and 7 boxes", "17", False),
+        ("digits", "Of 4172, only 17.", "17", True),
+        ("digits", "RM9,60", "9.60", True),
+        ("digits", "1.200,50 €", "1200.50", True),
+        ("digits", "1 200,50 €", "1,200.50", True),
+        ("digits", "12,34,567", "1234567", True),
+        ("digits", "Table 5 120.50", "120.50", True),
+        ("digits", "555-1234", "5551234", True),
+        ("digits", "１７", "17", True),
+        ("digits", "On 25.12.2018.", "25/12/2018", True),
+        ("digits", "25/12/2018", "5/12/2018", False),
+        ("letter", "Answer is B", "A", False),
+        ("letter", "Answer is B", "B", True),
+        ("letter", "A is wrong, so the answer is **C**.", "C", True),
+        ("letter", "The answer is a dog.", "A", False),
+        ("letter", "A dog, so (D).", "D", True),
+        ("letter", "A dog", "A", False),
+        ("letter", "Because it barks", "B", False),
+        ("letter", "I think it's B", "B", True),
+        ("letter", "A is right", "A", True),
+        ("letter", "A or B", "A", False),
+        ("letter", "Answer: (A) or (B)", "A", False),
+        ("letter", "C. A T-shirt, size M", "(c)", True),
+        ("letter", " b", "B", True),
     ],
 )
 def test_scoring(rule, reply, answer, right):
@@ -59,8 +93,9 @@ def test_reads_a_file_as_windows_saves_it(file):
         (question(1, scoring="fuzzy"), "scoring is 'fuzzy'"),
         (question(1, answer="none", scoring="digits"), "the answer has no digits"),
         (question(1, question="<image> or <image>?"), "2 <image> marks for 1 images"),
-        (question(1, question="x" * MAX_LINE_CHARS), "a line may have at most"),
-        (question(1, deep=json.loads("[" * 300 + "]" * 300)), "Invalid JSON: recursion limit"),
+        (question(1, answer="yes", scoring="letter"), "the answer has no letter"),
+        (question(1, answer="a", Answer="b"), "answer is given twice"),
+        ([question(1)], "each line must be one JSON object"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -69,8 +104,25 @@ def test_names_the_line_and_the_cause(file, second, message):
         load_questions(write_lines(file, [question(0), second]))
 
 
-@pytest.mark.parametrize(("data", "message"), [(b"\n", "no questions"), (b"\xff\xfe{\0", "UTF-8")])
-def test_refuses_an_empty_or_wrongly_encoded_file(file, data, message):
+def test_keeps_numbers_as_written_and_reads_keys_in_any_case(file, capsys):
+    file.write_text('{"ID": 1.10, "Images": ["red.png"], "question": "", "Answer ": 9.60, "by": 1}')
+    [read] = load_questions(file)
+    assert (read.id, read.answer) == ("1.10", "9.60")
+    assert capsys.readouterr().err.endswith("not used: 'by'\n")
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"\n", "no questions"),
+        (b"\xff\xfe{\0", "UTF-8"),
+        (b"[" * 5000, ":1: the JSON is nested too deeply"),
+        (b"x" * 6001, ":1: a line may have at most 6,000"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refuses_a_file_that_is_no_json_lines(file, data, message, monkeypatch):
+    monkeypatch.setattr("vllm_tofu.measure.jsonl.MAX_LINE_CHARS", 6000)
     file.write_bytes(data)
     with pytest.raises(TofuError, match=message):
         load_questions(file)

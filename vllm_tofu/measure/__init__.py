@@ -1,1 +1,1 @@
-"""Measuring what fusion does to a model: questions, scoring, calibration and experiments."""
+"""What the commands share: reading requests, sending them, and scoring the replies."""

@@ -60,7 +60,7 @@ def open_journal(path: Path, kind: type[E]) -> Iterator[Journal[E]]:
         file.seek(0)
         # A killed run can leave half a line.
         file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
-        yield Journal(file, (entry for _, entry in read_jsonl(path, kind)))
+        yield Journal(file, read_jsonl(path, kind))
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -1,16 +1,40 @@
-"""JSON Lines files of pydantic records, with errors that name the file and the line."""
+"""JSON Lines files, with errors that name the file and the line."""
 
+import csv
+import gzip
+import json
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO, TypeVar
+from typing import Any, Self, TextIO, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from vllm_tofu.errors import TofuError
 
-MAX_LINE_CHARS = 1 << 20
+MAX_LINE_CHARS = 1 << 29
 Record = TypeVar("Record", bound=BaseModel)
+Json = dict[str, Any]
+"""An object whose shape a user or a server decides."""
+
+
+class WrittenNumber(float):
+    """Prints as the file spelled it, so that 9.60 does not become 9.6."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def parse_json(text: str) -> object:
+    return json.loads(text, parse_float=WrittenNumber)
 
 
 @contextmanager
@@ -23,23 +47,46 @@ def blaming(place: object) -> Iterator[None]:
         field = ".".join(map(str, first["loc"]))
         cause = first["msg"].removeprefix("Value error, ").replace("at line 1 column", "at column")
         raise TofuError(f"{place}: {field}: {cause}" if field else f"{place}: {cause}") from None
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        raise TofuError(f"{place}: not valid JSON: {cause}") from None
+    except RecursionError:
+        raise TofuError(f"{place}: the JSON is nested too deeply") from None
     except UnicodeDecodeError:
         raise TofuError(f"{place}: not UTF-8 text; save it as UTF-8") from None
+    except (EOFError, gzip.BadGzipFile, zlib.error, csv.Error) as error:
+        raise TofuError(f"{place}: damaged or incomplete: {error}") from None
 
 
-def parse_lines(file: TextIO, path: Path, kind: type[Record]) -> Iterator[tuple[str, Record]]:
-    """Yields each record of an open file with its place, as `path:line`."""
-    with blaming(path):
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rt", encoding="utf-8-sig") as file, blaming(path):
+        yield file
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, one at a time, with their numbers."""
+    with open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
-            place = f"{path}:{number}"
             if len(line) > MAX_LINE_CHARS:
-                raise TofuError(f"{place}: a line may have at most {MAX_LINE_CHARS:,} characters")
-            if line.strip():
-                with blaming(place):
-                    record = kind.model_validate_json(line.rstrip())
-                yield place, record
+                limit = f"a line may have at most {MAX_LINE_CHARS:,} characters"
+                raise TofuError(f"{path}:{number}: {limit}")
+            if not line.isspace():
+                yield number, line
 
 
-def read_jsonl(path: Path, kind: type[Record]) -> Iterator[tuple[str, Record]]:
-    with path.open(encoding="utf-8-sig") as file:
-        yield from parse_lines(file, path, kind)
+def read_objects(path: Path) -> Iterator[tuple[int, Json]]:
+    for number, line in read_lines(path):
+        with blaming(f"{path}:{number}"):
+            record = parse_json(line)
+        if not isinstance(record, dict):
+            raise TofuError(f"{path}:{number}: each line must be one JSON object")
+        yield number, record
+
+
+def read_jsonl(path: Path, kind: type[Record]) -> Iterator[Record]:
+    for number, line in read_lines(path):
+        with blaming(f"{path}:{number}"):
+            record = kind.model_validate_json(line.rstrip())
+        yield record

@@ -1,7 +1,7 @@
 """What to ask a model: a JSONL file of questions, or a folder of images."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
@@ -10,7 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from vllm_tofu.errors import TofuError
 from vllm_tofu.measure import scoring as rules
 from vllm_tofu.measure.journal import digest
-from vllm_tofu.measure.jsonl import read_jsonl
+from vllm_tofu.measure.jsonl import Json, blaming, read_objects
+from vllm_tofu.measure.numerals import numbers_in
+from vllm_tofu.measure.terminal import notify
 
 IMAGE_MARK = "<image>"
 IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
@@ -31,6 +33,11 @@ class Question(BaseModel):
     answer: str | None = None
     scoring: str = "exact"
 
+    @field_validator("id", "task", "question", "answer", mode="before")
+    @classmethod
+    def _as_written(cls, value: object) -> object:
+        return str(value) if isinstance(value, float) else value
+
     @field_validator("answer")
     @classmethod
     def _blank_is_absent(cls, answer: str | None) -> str | None:
@@ -43,7 +50,7 @@ class Question(BaseModel):
         if (marks := self.question.count(IMAGE_MARK)) not in (0, len(self.images)):
             raise ValueError(f"{marks} {IMAGE_MARK} marks for {len(self.images)} images")
         # Such an answer would make every reply right.
-        needed = {"digits": rules.digits_of, "letter": rules.first_letter}.get(self.scoring)
+        needed = {"digits": numbers_in, "letter": rules.chosen_letter}.get(self.scoring)
         if self.answer and needed and not needed(self.answer):
             raise ValueError(f"the answer has no {self.scoring} to score by")
         return self
@@ -68,7 +75,7 @@ class Question(BaseModel):
 def load_questions(source: Path, prompt: str = DEFAULT_PROMPT) -> list[Question]:
     """Reads a JSONL file, or asks `prompt` about each image under a folder."""
     if not source.is_dir():
-        return collect(read_jsonl(source, Question), source.parent, source)
+        return collect(_parsed(read_objects(source), source), source.parent, source)
     names = sorted(path.relative_to(source) for path in source.rglob("*"))
     images = [
         name
@@ -79,6 +86,23 @@ def load_questions(source: Path, prompt: str = DEFAULT_PROMPT) -> list[Question]
     if not images:
         raise TofuError(f"{source}: no images ({', '.join(sorted(IMAGE_SUFFIXES))})")
     return [Question(id=n.as_posix(), images=(source / n,), question=prompt) for n in images]
+
+
+def _parsed(records: Iterable[tuple[int, Json]], source: Path) -> Iterator[tuple[str, Question]]:
+    unused: dict[str, None] = {}
+    for number, record in records:
+        place = f"{source}:{number}"
+        fields: Json = {}
+        for key, value in record.items():
+            if (name := key.strip().lower()) not in Question.model_fields:
+                unused[key] = None
+            elif fields.setdefault(name, value) != value:
+                raise TofuError(f"{place}: {name} is given twice")
+        with blaming(place):
+            question = Question.model_validate(fields)
+        yield place, question
+    if unused:
+        notify(f"{source}: not used: {', '.join(f'{key!r:.40}' for key in unused):.400}")
 
 
 def collect(placed: Iterable[tuple[str, Question]], images: Path, source: Path) -> list[Question]:

@@ -1,16 +1,28 @@
 """Rules that decide whether a reply gives the known answer."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 
+from vllm_tofu.measure.numerals import numbers_in
+
 RELAXED_TOLERANCE = Decimal("0.05")
 _NUMBER = re.compile(r"[-+]?((\d{1,3}(,\d{3})+|\d+)(\.\d*)?|\.\d+)")
+_GAP_IN_A_NUMBER = re.compile(r"(?<=\d)[\s'’-](?=\d{3})")
+
+# A letter on its own: no part of a word or of "e.g.", and not "a" or "I" before a word.
+_LETTER = r"(?<![\w'’-])(?<!\w\.)(?![AaI] (?!(?:is|or|and|because)\b)\w)([^\W\d_])(?![\w'’]|[.-]\w)"
+_NAMED_LETTER = re.compile(rf"(?i:\banswer\b(?: is| would be)?\W*(?:option\W*)?){_LETTER}")
+_LEADING_LETTER = re.compile(rf"^\W*{_LETTER}(?:[.):\]*]|\s*$)")
+_ALTERNATIVE = re.compile(rf"\W*(?:or|and|/|,)\W*{_LETTER}")
 
 
 def normalise(text: str) -> str:
-    """The text without the differences that no rule counts: case, spacing, a final full stop."""
-    return " ".join(text.casefold().split()).removesuffix(".").rstrip()
+    """The text without what no rule counts: case, spacing, a final full stop, and the way in
+    which Unicode spells an accent."""
+    folded = unicodedata.normalize("NFC", unicodedata.normalize("NFD", text).casefold())
+    return " ".join(folded.split()).removesuffix(".").rstrip()
 
 
 def exact(reply: str, answer: str) -> bool:
@@ -26,22 +38,27 @@ def relaxed(reply: str, answer: str) -> bool:
     return abs(got - wanted) <= RELAXED_TOLERANCE * abs(wanted)
 
 
-def digits_of(text: str) -> str:
-    return re.sub(r"\D", "", text)
-
-
 def digits(reply: str, answer: str) -> bool:
-    """The answer's digits occur in the reply's digits, so separators and currency do not count."""
-    return digits_of(answer) in digits_of(reply)
+    """The answer's numbers stand in the reply, each whole, and one after the other."""
+    return any(wanted in found for wanted in _spellings(answer) for found in _spellings(reply))
 
 
-def first_letter(text: str) -> str:
-    return next(filter(str.isalpha, normalise(text).removeprefix("answer:")), "")
+def _spellings(text: str) -> set[str]:
+    """The text's numbers between spaces. `555 1234` may be one number or two."""
+    return {f" {' '.join(numbers_in(each))} " for each in (text, _GAP_IN_A_NUMBER.sub("", text))}
+
+
+def chosen_letter(text: str) -> str:
+    """The option that a text picks, or nothing if it picks none or several."""
+    text = unicodedata.normalize("NFC", text)
+    if found := _NAMED_LETTER.search(text) or _LEADING_LETTER.search(text):
+        return "" if _ALTERNATIVE.match(text, found.end(1)) else found[1].upper()
+    capitals = set(filter(str.isupper, re.findall(_LETTER, text)))
+    return capitals.pop() if len(capitals) == 1 else ""
 
 
 def letter(reply: str, answer: str) -> bool:
-    """The first letter, after an optional `Answer:`."""
-    return first_letter(reply) == first_letter(answer)
+    return chosen_letter(reply) == chosen_letter(answer)
 
 
 RULES: dict[str, Callable[[str, str], bool]] = {

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, Field, InstanceOf, TypeAdapter
 
 from vllm_tofu.errors import TofuError
-from vllm_tofu.measure.jsonl import blaming
+from vllm_tofu.measure.jsonl import WrittenNumber, blaming, parse_json
 from vllm_tofu.measure.questions import JUDGE, Question, collect
 
 INDEX = "multi_image_in_domain.json"
@@ -35,11 +35,11 @@ class Metadata(BaseModel):
     question_type: str
 
 
-class Turn(BaseModel, coerce_numbers_to_str=True):
-    value: str
+class Turn(BaseModel):
+    value: str | InstanceOf[WrittenNumber] | int
 
 
-class Sample(BaseModel):
+class IndexEntry(BaseModel):
     image: tuple[Path, ...]
     conversations: list[Turn] = Field(min_length=2)
     metadata: Metadata
@@ -51,12 +51,14 @@ def load_interleave(source: Path) -> list[Question]:
     if index.stat().st_size > MAX_INDEX_BYTES:
         raise TofuError(f"{index}: larger than {MAX_INDEX_BYTES >> 20} MiB")
     with blaming(index):
-        samples = TypeAdapter(list[Sample]).validate_json(index.read_text(encoding="utf-8-sig"))
+        samples = TypeAdapter(list[IndexEntry]).validate_python(
+            parse_json(index.read_text(encoding="utf-8-sig"))
+        )
     questions = collect(_questions(samples, index), index.parent, index)
     return sorted(questions, key=lambda question: list(TASKS).index(question.task))
 
 
-def _questions(samples: list[Sample], index: Path) -> Iterator[tuple[str, Question]]:
+def _questions(samples: list[IndexEntry], index: Path) -> Iterator[tuple[str, Question]]:
     for number, sample in enumerate(samples):
         place, dataset = f"{index}: sample {number}", sample.metadata.dataset
         if dataset not in _TASK_OF:
@@ -67,8 +69,8 @@ def _questions(samples: list[Sample], index: Path) -> Iterator[tuple[str, Questi
                 id=f"{dataset}-{number}",
                 task=_TASK_OF[dataset],
                 images=sample.image,
-                question=sample.conversations[0].value,
-                answer=sample.conversations[1].value,
+                question=str(sample.conversations[0].value),
+                answer=str(sample.conversations[1].value),
                 scoring=JUDGE if sample.metadata.question_type == "open-ended" else "exact",
             )
         yield place, question

@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from vllm_tofu.measure.terminal import printable
 from vllm_tofu.tools.bench.comparison import MEASURES, Results, Side
-from vllm_tofu.tools.evaluation.report import name, printable
+from vllm_tofu.tools.evaluation.report import name
 
 
 def heading(results: Results) -> str:

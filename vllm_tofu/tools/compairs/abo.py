@@ -1,20 +1,16 @@
 """Products from Amazon Berkeley Objects (ABO), in its published layout."""
 
 import csv
-import gzip
 import html
 import re
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
 
 from pydantic import BaseModel
 
 from vllm_tofu.errors import TofuError
-from vllm_tofu.measure.jsonl import blaming, parse_lines
+from vllm_tofu.measure.jsonl import open_text, read_jsonl
 from vllm_tofu.measure.workers import progress_bar
 
 LISTINGS = "listings/metadata/listings_*.json.gz"
@@ -67,17 +63,8 @@ class Product:
     """Paths under `images/original`."""
 
 
-@contextmanager
-def _unzipped(path: Path) -> Iterator[TextIO]:
-    try:
-        with gzip.open(path, "rt", encoding="utf-8-sig", newline="") as file, blaming(path):
-            yield file
-    except (EOFError, gzip.BadGzipFile, zlib.error, csv.Error) as error:
-        raise TofuError(f"{path}: damaged or incomplete: {error}") from None
-
-
 def _image_paths(index: Path) -> dict[str, str]:
-    with _unzipped(index) as file:
+    with open_text(index) as file:
         rows = csv.DictReader(file)
         if not {"image_id", "path"} <= set(rows.fieldnames or ()):
             raise TofuError(f"{index}: expected the columns image_id and path")
@@ -87,8 +74,7 @@ def _image_paths(index: Path) -> dict[str, str]:
 def _listings(shards: list[Path]) -> Iterator[Listing]:
     with progress_bar() as bar:
         for shard in bar.track(shards, description="Reading listings"):
-            with _unzipped(shard) as file:
-                yield from (listing for _, listing in parse_lines(file, shard, Listing))
+            yield from read_jsonl(shard, Listing)
 
 
 def load_products(root: Path) -> list[Product]:

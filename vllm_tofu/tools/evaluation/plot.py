@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from vllm_tofu.measure.setting import format_setting, parse_setting
-from vllm_tofu.tools.evaluation.report import printable
+from vllm_tofu.measure.terminal import printable
 from vllm_tofu.tools.evaluation.results import Results, Row, Weighting
 
 SWEPT_KEYS = ("tau", "keep", "budget", "size")

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from vllm_tofu.measure.intervals import Interval
 from vllm_tofu.measure.setting import STOCK
+from vllm_tofu.measure.terminal import printable
 from vllm_tofu.tools.evaluation.marking import Change
 from vllm_tofu.tools.evaluation.results import Cost, Results, Row
 
@@ -19,11 +20,6 @@ CHANGES_SHOWN = 10
 
 def name(setting: str) -> str:
     return "stock" if setting == STOCK else setting
-
-
-def printable(text: str) -> str:
-    """One line, with no control character for a terminal to obey."""
-    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def _spread(interval: Interval | None, sign: str = "") -> str:
