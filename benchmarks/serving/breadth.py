@@ -74,8 +74,7 @@ async def compare(
 async def served(folder: Path, args: argparse.Namespace) -> list[Row]:
     def prepare(client: Client, case: Case, side: str, number: int) -> Callable[[], Awaitable]:
         route, body = case(number)
-        content, headers = json.dumps(body | {"model": side}), {"Content-Type": "application/json"}
-        return partial(client.request, "POST", route, content=content, headers=headers)
+        return partial(client.post, route, json.dumps(body | {"model": side}).encode())
 
     flags = ["--served-model-name", *SIDES, "--tofu-config", json.dumps({"presets": SIDES})]
     with serve(checkpoint("internvl"), *serve_flags("internvl"), *flags) as server:

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from vllm_tofu.measure.client import Client
 from vllm_tofu.measure.setting import STOCK, parse_setting
 from vllm_tofu.tools.bench import timing
-from vllm_tofu.tools.bench.comparison import Prompt, gaps, p99
+from vllm_tofu.tools.bench.comparison import Parts, gaps, p99
 from vllm_tofu.tools.bench.rounds import Spread, interleave
 from vllm_tofu.tools.bench.timing import Request, Timing, follow, send, send_all, wall_time
 
@@ -61,13 +61,13 @@ def text(client: Client, length: int, max_tokens: int) -> Request:
 @dataclass
 class Bench:
     client: Client
-    prompt: Prompt
+    prompt: Parts
     """Every request carries these pictures, each time as new files."""
     lengths: dict[str, int]
     """The prompt's tokens under stock and fused, for the text prompts that give the limit."""
 
     @classmethod
-    async def warmed_up(cls, client: Client, prompt: Prompt) -> "Bench":
+    async def warmed_up(cls, client: Client, prompt: Parts) -> "Bench":
         bench = cls(client, prompt, {})
         for name, setting in (("long text", STOCK), ("short text", FUSED)):
             bench.lengths[name] = (await send(client, bench.request(setting, 2))).prompt_tokens
@@ -123,7 +123,7 @@ class Bench:
             async with aclosing(follow(self.client, self.request(side, ENDLESS))) as tokens:
                 await anext(tokens)
                 await anext(tokens)  # The gauge is set after the first token is sent.
-                metrics = (await self.client.request("GET", "metrics")).text
+                metrics = await self.client.get("metrics")
             [usage] = (
                 family.samples[0].value
                 for family in text_string_to_metric_families(metrics)

@@ -88,6 +88,7 @@ def test_questions_file_and_answers_of_one_token(bench, mock, tmp_path):
         (lambda body: refusal(429, "queue is full"), "tau=off failed: HTTP 429: queue is full"),
         (lambda body: "drop", "no answer"),
         (lambda body: stream(ROLE, TOKEN), "not a complete stream"),
+        (lambda body: "cut", "no answer"),
         (lambda body: stream(TOKEN, {"error": {"message": "engine died"}}), "engine died"),
         (lambda body: (200, "data: {oops\n\n"), "not JSON"),
         (lambda body: stream(TOKEN, {"usage": {"prompt_tokens": 9}}), "--plugin tofu"),
@@ -99,6 +100,7 @@ def test_a_run_that_would_mislead_stops(bench, mock, tmp_path, intercept, messag
     with pytest.raises(SystemExit, match=message):
         bench()
     assert list((tmp_path / "out").iterdir()) == []
+    assert len(mock.chats) == 1  # A retry would have been timed.
 
 
 @pytest.mark.parametrize(

@@ -45,13 +45,14 @@ def refusal(status, message):
 
 
 class Mock:
-    """`intercept(body)` may answer a chat request in the model's place, or drop it with "drop"."""
+    """`intercept(body)` may answer in the model's place, "drop" a request, or "cut" it short."""
 
     def __init__(self):
         self.url = ""
         self.model = "mock"
         self.auto_rule = "cautious"
         self.key = None
+        self.retry_after_ms = 1
         self.chats = []
         self.intercept = lambda body: None
 
@@ -104,9 +105,14 @@ def running_mock():
                 response = refusal(401, "Unauthorized")
             else:
                 response = mock.respond(self.path, body)
-            if response != "drop":
+            if response == "cut":
+                self.send_response(200)
+                self.send_header("Content-Length", "1000")
+                self.end_headers()
+            elif response != "drop":
                 status, content = response
                 self.send_response(status)
+                self.send_header("Retry-After-Ms", str(mock.retry_after_ms))
                 self.end_headers()
                 self.wfile.write(
                     (content if type(content) is str else json.dumps(content)).encode()

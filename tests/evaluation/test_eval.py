@@ -13,6 +13,7 @@ from tests.evaluation.mock_server import (
     text_of,
 )
 from tests.evaluation.runs import question, read_lines
+from vllm_tofu.measure.client import RETRIES
 from vllm_tofu.tools.evaluation.folder import open_folder
 
 
@@ -64,7 +65,16 @@ def test_a_failed_request_is_wrong_and_is_retried_alone(work, mock):
     assert read_lines(work.output / "changed.jsonl")[0]["reply"] == "HTTP 503: busy"
     mock.intercept = lambda body: None
     assert work.eval()["tau=auto"].right == 3
-    assert len(mock.asked) == 8 + 1
+    assert len(mock.asked) == 8 + RETRIES + 1
+
+
+def test_a_busy_server_is_asked_again_and_the_wait_is_not_timed(work, mock):
+    faults = [refusal(429, "full"), refusal(503, "busy"), "drop"]
+    mock.intercept = lambda body: faults.pop() if faults and mock.asked else None
+    mock.retry_after_ms = 300
+    assert work.eval()["tau=off"].right == 3
+    assert len(mock.asked) == 8 + 3
+    assert max(each["seconds"] for each in read_lines(work.output / "outcomes.jsonl")) < 0.3
 
 
 def test_a_damaged_image_fails_only_its_own_questions(work):
@@ -75,7 +85,8 @@ def test_a_damaged_image_fails_only_its_own_questions(work):
     assert work.results.tasks["cold"][1].cost is None
 
 
-def test_resumes_after_the_server_dies_and_a_line_is_torn(work, mock):
+def test_resumes_after_the_server_dies_and_a_line_is_torn(work, mock, monkeypatch):
+    monkeypatch.setattr("vllm_tofu.measure.client.RETRIES", 0)
     work.write(*(question(number, answer="red") for number in range(20)))
     mock.intercept = lambda body: "drop" if len(mock.asked) > 7 else None
     with pytest.raises(SystemExit, match="stopped answering"):

@@ -1,20 +1,25 @@
-"""A small async client for an OpenAI-compatible chat server."""
+"""The `openai` client on a vLLM server, with one-line errors."""
 
 import base64
 import io
+import json
 import os
-import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from urllib.parse import urlsplit
 
-import httpx
+import openai
 from PIL import Image, ImageFile
+from pydantic import BaseModel, HttpUrl
 
 from vllm_tofu.errors import TofuError
+from vllm_tofu.measure.jsonl import Json
 
+RETRIES = 4
+"""After 429, 5xx or a dropped connection, with pauses that double from half a second."""
 Part = str | Path | Image.Image
 
 
@@ -26,14 +31,30 @@ class RequestFailed(TofuError):
         self.status = status
 
 
+class ImageSavings(BaseModel):
+    cached: bool = False
+
+
+class Savings(BaseModel):
+    """A response's `tofu` object."""
+
+    rule: str = ""
+    tokens_in: int
+    tokens_out: int
+    tokens_encoded: int | None = None
+    encode_ms: float = 0
+    fuse_ms: float = 0
+    images: list[ImageSavings] = []
+
+
 @dataclass(frozen=True)
 class Reply:
     text: str
     seconds: float
+    """Of the try that succeeded, without earlier ones or the pauses between them."""
     prompt_tokens: int
     completion_tokens: int
-    tofu: dict[str, Any] | None
-    """The response's `tofu` object, if the plugin added one."""
+    tofu: Savings | None
 
 
 @contextmanager
@@ -62,7 +83,7 @@ def data_url(image: Path | Image.Image, unique: bool = False) -> str:
     return f"data:{kind};base64,{base64.b64encode(data).decode()}"
 
 
-def user_message(parts: Iterable[Part], unique: bool = False) -> dict[str, Any]:
+def user_message(parts: Iterable[Part], unique: bool = False) -> Json:
     content = [
         {"type": "text", "text": part}
         if isinstance(part, str)
@@ -74,96 +95,125 @@ def user_message(parts: Iterable[Part], unique: bool = False) -> dict[str, Any]:
 
 @dataclass
 class Client:
-    http: httpx.AsyncClient
-    """Its base URL is the server's root, so `v1/...` and `metrics` both resolve."""
+    api: openai.AsyncOpenAI
+    root: str
+    """Where the routes outside `/v1` are, such as `/metrics`."""
     model: str
 
-    async def request(self, method: str, path: str, **options: Any) -> httpx.Response:
-        try:
-            response = await self.http.request(method, path, **options)
-        except httpx.HTTPError as error:
-            address = self.http.base_url.copy_with(userinfo=b"")
-            raise RequestFailed(f"{address}: {str(error) or type(error).__name__}") from None
-        if not response.is_success:
-            status = response.status_code
-            raise RequestFailed(f"HTTP {status}: {error_message(response)}", status)
-        return response
+    async def get(self, path: str) -> str:
+        with self._failing():
+            return await self.api.get(f"{self.root}/{path}", cast_to=str)
 
-    async def chat(self, messages: list[dict[str, Any]], **body: Any) -> Reply:
+    async def post(self, path: str, body: bytes) -> str:
+        with self._failing():
+            return await self.api.post(f"{self.root}/{path}", cast_to=str, content=body)
+
+    async def stream(self, path: str, body: bytes) -> AsyncGenerator[Json, None]:
+        """The events of one try: a retry would pass for a slow answer."""
+        with self._failing():
+            events = await self.api.post(
+                f"{self.root}/{path}",
+                cast_to=object,
+                content=body,
+                options={"max_retries": 0},
+                stream=True,
+                stream_cls=openai.AsyncStream[Json],
+            )
+            async with events:
+                try:
+                    async for event in events:
+                        yield event
+                except json.JSONDecodeError:
+                    raise RequestFailed("the stream holds an event that is not JSON") from None
+
+    async def chat(self, messages: list[Json], **body: object) -> Reply:
         """One greedy completion. `body` adds to, or replaces, the request's fields."""
-        body = {"model": self.model, "messages": messages, "temperature": 0, **body}
-        start = time.perf_counter()
-        response = await self.request("POST", "v1/chat/completions", json=body)
-        seconds = time.perf_counter() - start
-        with _expecting("a chat completion", response):
-            result = response.json()
+        with self._failing():
+            response = await self.api.chat.completions.with_raw_response.create(
+                model=self.model,
+                messages=[],
+                temperature=0,
+                extra_body={"messages": messages, **body},
+            )
+        with expecting("a chat completion"):
+            result = json.loads(response.text)
             usage = result.get("usage") or {}
             return Reply(
                 text=result["choices"][0]["message"]["content"] or "",
-                seconds=seconds,
+                seconds=response.elapsed.total_seconds(),
                 prompt_tokens=usage.get("prompt_tokens", 0),
                 completion_tokens=usage.get("completion_tokens", 0),
-                tofu=result.get("tofu"),
+                tofu=Savings.model_validate(result["tofu"]) if "tofu" in result else None,
             )
 
-    async def count_tokens(self, messages: list[dict[str, Any]], **body: Any) -> int:
+    async def count_tokens(self, messages: list[Json], **body: object) -> int:
         """The length of the prompt before fusion."""
-        body = {"model": self.model, "messages": messages, **body}
-        response = await self.request("POST", "tokenize", json=body)
-        with _expecting("a token count", response):
-            return int(response.json()["count"])
+        request = json.dumps({"model": self.model, "messages": messages, **body}).encode()
+        response = await self.post("tokenize", request)
+        with expecting("a token count"):
+            return int(json.loads(response)["count"])
 
-    async def models(self) -> list[str]:
-        response = await self.request("GET", "v1/models")
-        with _expecting("a list of models", response):
-            first, *rest = (model["id"] for model in response.json()["data"])
-        return [first, *rest]
+    async def first_model(self) -> str:
+        response = await self.get("v1/models")
+        with expecting("a list of models"):
+            return str(json.loads(response)["data"][0]["id"])
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except openai.APIStatusError as error:
+            status = error.status_code
+            raise RequestFailed(f"HTTP {status}: {_message_of(error)}", status) from None
+        except openai.APIConnectionError as error:
+            host = urlsplit(self.root).netloc.rpartition("@")[2]
+            cause = str(error.__cause__ or "") or error.message
+            raise RequestFailed(f"no answer from {host}: {cause}") from None
+        except openai.APIError as error:
+            raise RequestFailed(f"in mid-stream: {_message_of(error)}") from None
 
 
-def error_message(response: httpx.Response) -> str:
-    try:
-        message = str(response.json()["error"]["message"])
-    except (ValueError, LookupError, TypeError):
-        message = response.text
-    return " ".join(message[:500].split())
+def _message_of(error: openai.APIError) -> str:
+    """Short, and without the base64 that a refusal may quote."""
+    said = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
+    return " ".join(re.sub(r"[A-Za-z0-9+/=]{64,}", "…", str(said)).split())[:500]
 
 
 @contextmanager
-def _expecting(what: str, response: httpx.Response) -> Iterator[None]:
+def expecting(what: str) -> Iterator[None]:
+    """Around the reading of a response."""
     try:
         yield
+    except TofuError:
+        raise
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise RequestFailed(f"the response is not {what}", response.status_code) from None
+        raise RequestFailed(f"the response is not {what}", 200) from None
 
 
 @asynccontextmanager
 async def connect(
-    url: str,
-    model: str | None = None,
-    key_variable: str = "VLLM_API_KEY",
-    timeout: float = 600,
+    url: str, model: str | None = None, key_variable: str = "VLLM_API_KEY"
 ) -> AsyncIterator[Client]:
     """Opens a client for `model`, or for the first one that the server lists.
 
     The API key comes from the environment, where `ps` and shell histories do not show it.
     """
-    key = os.environ.get(key_variable)
     try:
-        root = httpx.URL(url.rstrip("/").removesuffix("/v1"))
-    except httpx.InvalidURL as error:
-        raise TofuError(f"{url!r} is not a URL: {error}") from None
-    if root.scheme not in ("http", "https"):
-        raise TofuError(f"the URL {url!r} must start with http:// or https://")
-    async with httpx.AsyncClient(
-        base_url=root,
-        headers={"Authorization": f"Bearer {key}"} if key else {},
-        timeout=timeout,
-        limits=httpx.Limits(max_connections=None),  # Callers bound their own concurrency.
-    ) as http:
-        client = Client(http, model or "")
+        root = str(HttpUrl(url)).rstrip("/").removesuffix("/v1")
+    except ValueError:
+        raise TofuError(f"{url!r} is not a URL such as http://127.0.0.1:8000") from None
+    # Callers bound their own concurrency. The class is that of the HTTP library that openai uses.
+    limits = type(openai.DEFAULT_CONNECTION_LIMITS)(max_connections=None)
+    async with openai.AsyncOpenAI(
+        base_url=f"{root}/v1",
+        api_key=os.environ.get(key_variable) or "none",
+        max_retries=RETRIES,
+        http_client=openai.DefaultAsyncHttpxClient(limits=limits),
+    ) as api:
+        client = Client(api, root, model or "")
         if model is None:
             try:
-                client.model = (await client.models())[0]
+                client.model = await client.first_model()
             except RequestFailed as error:
                 hint = f"; set {key_variable}" if error.status == 401 else ""
                 raise TofuError(f"cannot list the server's models: {error}{hint}") from None

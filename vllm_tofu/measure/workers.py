@@ -12,6 +12,7 @@ from vllm_tofu.measure.client import RequestFailed
 from vllm_tofu.measure.journal import Entry, Journal
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 MAX_UNANSWERED = 5
 
 
@@ -20,24 +21,37 @@ def progress_bar() -> Progress:
     return Progress(*columns, console=Console(stderr=True), refresh_per_second=2)
 
 
+async def run_all(
+    items: Collection[Item], work: Callable[[Item], Awaitable[Result]], concurrency: int
+) -> list[Result]:
+    """Works on `concurrency` items at a time, until all are done or one fails."""
+    remaining = enumerate(items)
+    results: dict[int, Result] = {}
+
+    async def worker() -> None:
+        for index, item in remaining:
+            results[index] = await work(item)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(concurrency, len(items))):
+                group.create_task(worker())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [results[index] for index in range(len(items))]
+
+
 async def for_each(
     items: Collection[Item], work: Callable[[Item], Awaitable[None]], concurrency: int, title: str
 ) -> None:
-    remaining = iter(items)
     with progress_bar() as bar:
         task = bar.add_task(title, total=len(items))
 
-        async def worker() -> None:
-            for item in remaining:
-                await work(item)
-                bar.advance(task)
+        async def counted(item: Item) -> None:
+            await work(item)
+            bar.advance(task)
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                for _ in range(min(concurrency, len(items))):
-                    group.create_task(worker())
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        await run_all(items, counted, concurrency)
 
 
 class Attempt(Entry):

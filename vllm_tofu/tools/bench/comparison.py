@@ -17,7 +17,7 @@ from vllm_tofu.measure.setting import STOCK, format_setting, parse_setting
 from vllm_tofu.tools.bench.rounds import Spread, interleave
 from vllm_tofu.tools.bench.timing import Timing, chat, send_all, wall_time
 
-Prompt = Sequence[Part]
+Parts = Sequence[Part]
 
 
 class Load(BaseModel):
@@ -47,7 +47,7 @@ class Side(BaseModel):
     figures: dict[str, Figure]
 
 
-class Results(Stored):
+class Speeds(Stored):
     model: str
     load: Load
     sides: list[Side]
@@ -80,7 +80,7 @@ MEASURES = {
 }
 
 
-def group_images(questions: Sequence[Question], size: int) -> list[Prompt]:
+def group_images(questions: Sequence[Question], size: int) -> list[Parts]:
     """From a folder's questions, one prompt for each, with `size` different images."""
     if size > len(questions):
         # A repeat within a request is encoded only once, which would flatter both sides.
@@ -93,8 +93,8 @@ def group_images(questions: Sequence[Question], size: int) -> list[Prompt]:
 
 
 async def compare(
-    client: Client, prompts: Sequence[Prompt], settings: Sequence[str], load: Load
-) -> Results:
+    client: Client, prompts: Sequence[Parts], settings: Sequence[str], load: Load
+) -> Speeds:
     labels = list(dict.fromkeys(format_setting(parse_setting(s)) for s in (STOCK, *settings)))
 
     async def run(label: str, first: int, count: int) -> list[Timing]:
@@ -117,7 +117,7 @@ async def compare(
     sides = {label: partial(one_round, label) for label in labels}
     rounds = await interleave("Timing", sides, load.rounds)
     summaries = [summarise(label, rounds[label], rounds[STOCK]) for label in labels]
-    return Results(model=client.model, load=load, sides=summaries)
+    return Speeds(model=client.model, load=load, sides=summaries)
 
 
 def summarise(setting: str, rounds: Sequence[Round], stock: Sequence[Round]) -> Side:

@@ -10,11 +10,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from vllm_tofu.measure.terminal import printable
-from vllm_tofu.tools.bench.comparison import MEASURES, Results, Side
+from vllm_tofu.tools.bench.comparison import MEASURES, Side, Speeds
 from vllm_tofu.tools.evaluation.report import name
 
 
-def heading(results: Results) -> str:
+def heading(results: Speeds) -> str:
     load = results.load
     return (
         f"{printable(results.model)}: {load.rounds} rounds of {load.requests} requests, "
@@ -26,7 +26,7 @@ def saved(side: Side) -> float:
     return 1 - side.visual_tokens_out / side.visual_tokens_in
 
 
-def show(results: Results, console: Console) -> None:
+def show(results: Speeds, console: Console) -> None:
     """One table for each setting, so that any number of them fits a narrow terminal."""
     stock, *others = results.sides
     console.print(Text(heading(results)))
@@ -42,7 +42,7 @@ def show(results: Results, console: Console) -> None:
 
 
 @matplotlib.rc_context({"text.parse_math": False})  # A model's name may hold a `$`.
-def draw(results: Results, path: Path) -> None:
+def draw(results: Speeds, path: Path) -> None:
     sides = results.sides
     keys = [key for key in MEASURES if all(key in side.figures for side in sides)]
     figure = Figure(figsize=(2.3 * len(keys) + 2, 1.7 + 0.45 * len(sides)), layout="constrained")

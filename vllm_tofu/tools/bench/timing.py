@@ -1,19 +1,20 @@
 """Streamed requests that no cache can answer, and when their tokens arrive."""
 
-import asyncio
 import json
 import secrets
 import time
 from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
-import httpx
 from pydantic import BaseModel
 
 from vllm_tofu.errors import TofuError
-from vllm_tofu.measure.client import Client, Part, RequestFailed, error_message, user_message
+from vllm_tofu.measure.client import Client, Part, RequestFailed, Savings, expecting, user_message
+from vllm_tofu.measure.jsonl import Json
 from vllm_tofu.measure.setting import Setting, as_xargs
+from vllm_tofu.measure.workers import run_all
 
 ROLE_ONLY = {"role": "assistant", "content": ""}
 """The delta that opens a chat's stream and is no token."""
@@ -47,7 +48,7 @@ class Timing(BaseModel):
         return self.tokens[-1]
 
 
-def streamed(client: Client, route: str, max_tokens: int, **fields: Any) -> Request:
+def streamed(client: Client, route: str, max_tokens: int, **fields: object) -> Request:
     """A request for exactly `max_tokens` tokens, so that both sides decode as much."""
     body = {
         "model": client.model,
@@ -71,41 +72,28 @@ def chat(client: Client, parts: Iterable[Part], setting: Setting, max_tokens: in
 async def follow(client: Client, request: Request) -> AsyncGenerator[Timing, None]:
     """Sends the request, and yields its timing so far after each token."""
     timing = Timing(sent=time.perf_counter())
-    headers = {"Content-Type": "application/json"}
-    try:
-        async with client.http.stream(
-            "POST", request.route, content=request.body, headers=headers
-        ) as response:
-            if not response.is_success:
-                await response.aread()
-                status = response.status_code
-                raise RequestFailed(f"HTTP {status}: {error_message(response)}", status)
-            async for line in response.aiter_lines():
-                if line.startswith("data: {") and _record(timing, line.removeprefix("data: ")):
-                    yield timing
-    except httpx.HTTPError as error:
-        raise RequestFailed(f"no answer: {str(error) or type(error).__name__}") from None
+    async with aclosing(client.stream(request.route, request.body)) as events:
+        async for event in events:
+            with expecting("a stream of tokens"):
+                arrived = _record(timing, event)
+            if arrived:
+                yield timing
     if not (timing.tokens and timing.prompt_tokens):
         raise RequestFailed("the response is not a complete stream of tokens")
 
 
-def _record(timing: Timing, event: str) -> bool:
+def _record(timing: Timing, event: Json) -> bool:
     """Adds one event to `timing`, and says whether it brought a token."""
     now = time.perf_counter() - timing.sent
-    try:
-        chunk = json.loads(event)
-    except ValueError:
-        raise RequestFailed("the stream holds an event that is not JSON") from None
-    if "error" in chunk:
-        raise RequestFailed(f"in mid-stream: {error_message(httpx.Response(500, text=event))}")
-    if usage := chunk.get("usage"):
+    if usage := event.get("usage"):
         timing.prompt_tokens = usage["prompt_tokens"]
-    if tofu := chunk.get("tofu"):
-        if any(image["cached"] for image in tofu["images"]):
+    if "tofu" in event:
+        tofu = Savings.model_validate(event["tofu"])
+        if any(image.cached for image in tofu.images):
             raise TofuError("the server used its cache; does a gateway drop `cache_salt`?")
-        timing.visual_tokens_in, timing.visual_tokens_out = tofu["tokens_in"], tofu["tokens_out"]
-        timing.encode, timing.fuse = tofu["encode_ms"] / 1000, tofu["fuse_ms"] / 1000
-    arrived = any(choice.get("delta") != ROLE_ONLY for choice in chunk.get("choices", ()))
+        timing.visual_tokens_in, timing.visual_tokens_out = tofu.tokens_in, tofu.tokens_out
+        timing.encode, timing.fuse = tofu.encode_ms / 1000, tofu.fuse_ms / 1000
+    arrived = any(choice.get("delta") != ROLE_ONLY for choice in event.get("choices", ()))
     if arrived:
         timing.tokens.append(now)
     return arrived
@@ -118,18 +106,7 @@ async def send(client: Client, request: Request) -> Timing:
 
 async def send_all(client: Client, requests: Sequence[Request], concurrency: int) -> list[Timing]:
     """Keeps `concurrency` requests in flight until all are answered, or one fails."""
-    slots = asyncio.Semaphore(concurrency)
-
-    async def in_turn(request: Request) -> Timing:
-        async with slots:
-            return await send(client, request)
-
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(in_turn(request)) for request in requests]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [task.result() for task in tasks]
+    return await run_all(requests, partial(send, client), concurrency)
 
 
 def wall_time(timings: Sequence[Timing]) -> float:

@@ -42,12 +42,12 @@ async def _bench(args: argparse.Namespace) -> None:
     from vllm_tofu.measure.journal import write_whole
     from vllm_tofu.measure.questions import load_questions
     from vllm_tofu.tools.bench import report
-    from vllm_tofu.tools.bench.comparison import Load, Prompt, compare, group_images
+    from vllm_tofu.tools.bench.comparison import Load, Parts, compare, group_images
 
     if args.requests < args.concurrency:
         raise TofuError(f"--concurrency {args.concurrency} needs at least as many --requests")
     questions = load_questions(args.questions)
-    prompts: list[Prompt]
+    prompts: list[Parts]
     if args.questions.is_dir():
         if args.output.resolve().is_relative_to(args.questions.resolve()):
             raise TofuError("--output is inside the folder of images; its plot would become one")

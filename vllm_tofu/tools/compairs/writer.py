@@ -50,7 +50,7 @@ class Characteristic(BaseModel, extra="forbid"):
     difference: str = Field(min_length=1, max_length=300)
 
 
-class Comparison(BaseModel, extra="forbid"):
+class Contrast(BaseModel, extra="forbid"):
     characteristics: list[Characteristic] = Field(min_length=1, max_length=10)
 
 
@@ -74,8 +74,8 @@ async def compare(
         data = {"Product 1": pair.first.description, "Product 2": pair.second.description}
 
         async def fill(labels: Labels) -> None:
-            comparison = await ask_json(client, INSTRUCTIONS, data, Comparison, 1500)
-            labels.characteristics = comparison.characteristics
+            contrast = await ask_json(client, INSTRUCTIONS, data, Contrast, 1500)
+            labels.characteristics = contrast.characteristics
 
         done[pair] = await attempts.once(Labels(key=digest(client.model, INSTRUCTIONS, data)), fill)
 

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from vllm_tofu.errors import TofuError
-from vllm_tofu.measure.client import Client, Part, Reply, RequestFailed, user_message
+from vllm_tofu.measure.client import Client, Part, Reply, RequestFailed, Savings, user_message
 from vllm_tofu.measure.journal import Stored, digest
 from vllm_tofu.measure.questions import Question
 from vllm_tofu.measure.setting import STOCK, as_xargs
@@ -72,7 +71,7 @@ class Asker:
     attempts: Attempts[Answer]
     concurrency: int
 
-    async def probe(self) -> None:
+    async def try_settings(self) -> None:
         """Tries each setting once: a bad one stops the run now, and no question pays to warm up."""
         picture = Image.radial_gradient("L").resize((2048, 512)).convert("RGB")
 
@@ -84,7 +83,7 @@ class Asker:
                 )
             except RequestFailed as error:
                 raise TofuError(f"the setting {variant.label} failed: {error}") from None
-            self.run.probes[variant.label] = tofu["rule"], tofu["tokens_in"]
+            self.run.probes[variant.label] = tofu.rule, tofu.tokens_in
 
         await for_each(self.variants, try_setting, 1, "Trying the settings")
 
@@ -110,8 +109,8 @@ class Asker:
                 raise TofuError(f"no token count to match, since {how.match} failed")
             answer.size = await matching_size(self.client, parts, how, target.prompt_tokens)
         reply, tofu = await self._request(parts, variant, answer.size, self.run.max_tokens)
-        answer.reply, answer.rule = reply.text, tofu["rule"]
-        answer.tokens_in, answer.tokens_out = tofu["tokens_in"], tofu["tokens_out"]
+        answer.reply, answer.rule = reply.text, tofu.rule
+        answer.tokens_in, answer.tokens_out = tofu.tokens_in, tofu.tokens_out
         answer.prompt_tokens, answer.completion_tokens = (
             reply.prompt_tokens,
             reply.completion_tokens,
@@ -120,7 +119,7 @@ class Asker:
 
     async def _request(
         self, parts: Sequence[Part], variant: Variant, size: int | None, max_tokens: int
-    ) -> tuple[Reply, dict[str, Any]]:
+    ) -> tuple[Reply, Savings]:
         extra: dict[str, object] = {}
         if variant.smaller and size:
             parts, extra = await asyncio.to_thread(shrink, parts, size, variant.smaller.via)
@@ -140,9 +139,7 @@ class Asker:
 async def kv_bytes_per_token(client: Client) -> int | None:
     """From the plugin's counters. None if they are out of reach, or nothing was saved yet."""
     try:
-        families = list(
-            text_string_to_metric_families((await client.request("GET", "metrics")).text)
-        )
+        families = list(text_string_to_metric_families(await client.get("metrics")))
     except ValueError:
         return None
     saved, before, after = (

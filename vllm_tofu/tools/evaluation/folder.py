@@ -14,8 +14,8 @@ from vllm_tofu.measure.setting import STOCK
 from vllm_tofu.measure.workers import Attempts
 from vllm_tofu.tools.evaluation import plot, report
 from vllm_tofu.tools.evaluation.asking import Answer, Asker, Run, kv_bytes_per_token
-from vllm_tofu.tools.evaluation.judge import Case, Verdict, judge
-from vllm_tofu.tools.evaluation.marking import Change, Outcome, Trial, changes
+from vllm_tofu.tools.evaluation.judge import Case, Judgement, judge
+from vllm_tofu.tools.evaluation.marking import Change, Outcome, Pairing, changes
 from vllm_tofu.tools.evaluation.results import Judging, Results, Weighting, summarise
 from vllm_tofu.tools.evaluation.variants import Variant
 
@@ -44,7 +44,7 @@ class Folder:
         run = Run(model=client.model, max_tokens=max_tokens, probes={})
         earlier = self.last_run() if (self.path / "run.json").exists() else run
         asker = Asker(client, run, variants, Attempts(self.replies), concurrency)
-        await asker.probe()
+        await asker.try_settings()
         if len({(each.model, each.max_tokens, each.probes[STOCK]) for each in (run, earlier)}) > 1:
             raise TofuError(
                 f"{self.path} holds a run with another model, resolution or --max-tokens "
@@ -64,19 +64,21 @@ class Folder:
         judge_client: Client | None,
     ) -> tuple[Results, list[Change]]:
         run = self.last_run()
-        trials = list(self._trials(run, questions, variants))
-        if not trials:
+        pairings = list(self._pairings(run, questions, variants))
+        if not pairings:
             raise TofuError(f"{self.path}: no question has been asked under all these settings")
         verdicts = None
         if judge_client:
-            with open_journal(self.path / "verdicts.jsonl", Verdict) as journal:
-                verdicts = await judge(judge_client, filter(None, map(Trial.case, trials)), journal)
-        outcomes = [trial.outcome(verdicts) for trial in trials]
+            with open_journal(self.path / "verdicts.jsonl", Judgement) as journal:
+                verdicts = await judge(
+                    judge_client, filter(None, map(Pairing.case, pairings)), journal
+                )
+        outcomes = [pairing.outcome(verdicts) for pairing in pairings]
         overall, tasks = summarise(outcomes, weighting)
         results = Results(
             model=run.model,
             max_tokens=run.max_tokens,
-            concurrency=sorted({t.answer.concurrency for t in trials if not t.answer.error}),
+            concurrency=sorted({t.answer.concurrency for t in pairings if not t.answer.error}),
             rules={variant.label: run.probes[variant.label][0] for variant in variants},
             kv_bytes_per_token=run.kv_bytes_per_token,
             unfinished=len(questions) - overall[0].questions,
@@ -85,7 +87,7 @@ class Folder:
             overall=overall,
             tasks=tasks,
         )
-        changed = sorted(changes(trials, verdicts), key=lambda c: CHANGE_ORDER.index(c.change))
+        changed = sorted(changes(pairings, verdicts), key=lambda c: CHANGE_ORDER.index(c.change))
         write_whole(self.path / "results.json", results.model_dump_json(indent=1) + "\n")
         write_jsonl(self.path / "outcomes.jsonl", outcomes)
         write_jsonl(self.path / "changed.jsonl", changed)
@@ -93,18 +95,18 @@ class Folder:
         plot.draw(results, self.path / "plot.png")
         return results, changed
 
-    def _trials(
+    def _pairings(
         self, run: Run, questions: Sequence[Question], variants: Sequence[Variant]
-    ) -> Iterator[Trial]:
+    ) -> Iterator[Pairing]:
         """Only questions asked under every setting, so that all rows cover the same ones."""
         for question in questions:
             answers = [a for v in variants if (a := self.replies.get(run.key(question, v)))]
             if len(answers) == len(variants):
                 for variant, answer in zip(variants, answers, strict=True):
-                    yield Trial(question, answer, answers[0], variant.smaller is not None)
+                    yield Pairing(question, answer, answers[0], variant.smaller is not None)
 
 
-def _judging(model: str, verdicts: Mapping[Case, Verdict], outcomes: list[Outcome]) -> Judging:
+def _judging(model: str, verdicts: Mapping[Case, Judgement], outcomes: list[Outcome]) -> Judging:
     both = [o for o in outcomes if o.verdict is not None and o.right_by_rule is not None]
     return Judging(
         model=model,

@@ -33,24 +33,24 @@ class Decision(BaseModel):
     match: bool
 
 
-class Verdict(Attempt):
+class Judgement(Attempt):
     judge: str
     match: bool | None = None
 
 
 async def judge(
-    client: Client, cases: Iterable[Case], journal: Journal[Verdict]
-) -> dict[Case, Verdict]:
+    client: Client, cases: Iterable[Case], journal: Journal[Judgement]
+) -> dict[Case, Judgement]:
     """One verdict for each distinct case, so equal replies always get equal marks."""
-    verdicts: dict[Case, Verdict] = {}
+    verdicts: dict[Case, Judgement] = {}
     attempts = Attempts(journal)
 
     async def decide(case: Case) -> None:
-        async def fill(verdict: Verdict) -> None:
+        async def fill(verdict: Judgement) -> None:
             decision = await ask_json(client, INSTRUCTIONS, case._asdict(), Decision, 32)
             verdict.match = decision.match
 
-        blank = Verdict(key=digest(client.model, INSTRUCTIONS, case), judge=client.model)
+        blank = Judgement(key=digest(client.model, INSTRUCTIONS, case), judge=client.model)
         verdicts[case] = await attempts.once(blank, fill)
 
     await for_each(dict.fromkeys(cases), decide, CONCURRENCY, "Judging")

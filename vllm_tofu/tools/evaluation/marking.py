@@ -7,7 +7,7 @@ from vllm_tofu.measure.journal import Stored
 from vllm_tofu.measure.questions import JUDGE, Question
 from vllm_tofu.measure.scoring import exact
 from vllm_tofu.tools.evaluation.asking import Answer
-from vllm_tofu.tools.evaluation.judge import Case, Verdict
+from vllm_tofu.tools.evaluation.judge import Case, Judgement
 
 
 class Outcome(Stored):
@@ -42,7 +42,7 @@ class Change(Stored):
 
 
 @dataclass(frozen=True)
-class Trial:
+class Pairing:
     question: Question
     answer: Answer
     stock: Answer
@@ -62,7 +62,7 @@ class Trial:
             return None
         return Case(self.question.question, reference, self.answer.reply)
 
-    def outcome(self, verdicts: Mapping[Case, Verdict] | None) -> Outcome:
+    def outcome(self, verdicts: Mapping[Case, Judgement] | None) -> Outcome:
         question, answer, case = self.question, self.answer, self.case()
         verdict = verdicts[case].match if verdicts and case else None
         by_rule = None if answer.error else question.is_right(answer.reply)
@@ -88,24 +88,24 @@ class Trial:
         )
 
 
-def changes(trials: list[Trial], verdicts: Mapping[Case, Verdict] | None) -> Iterator[Change]:
-    for trial in trials:
-        if trial.answer is trial.stock or (outcome := trial.outcome(verdicts)).agrees:
+def changes(pairings: list[Pairing], verdicts: Mapping[Case, Judgement] | None) -> Iterator[Change]:
+    for pairing in pairings:
+        if pairing.answer is pairing.stock or (outcome := pairing.outcome(verdicts)).agrees:
             continue
-        before = Trial(trial.question, trial.stock, trial.stock, False).outcome(verdicts)
+        before = Pairing(pairing.question, pairing.stock, pairing.stock, False).outcome(verdicts)
         if outcome.failed or before.failed:
             change = "failed"
         elif outcome.right == before.right:
             change = "different"
         else:
             change = "gained" if outcome.right else "lost"
-        stock, reply = (each.error or each.reply for each in (trial.stock, trial.answer))
+        stock, reply = (each.error or each.reply for each in (pairing.stock, pairing.answer))
         yield Change(
             id=outcome.id,
             setting=outcome.setting,
             change=change,
-            question=trial.question.question,
-            answer=trial.question.answer,
+            question=pairing.question.question,
+            answer=pairing.question.answer,
             stock=stock,
             reply=reply,
         )
