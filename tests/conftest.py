@@ -8,7 +8,7 @@ from tests.server import engine_environment, serve
 os.environ.update(engine_environment())
 
 SERVER_CONFIG = {
-    "allow": ["tau", "keep", "budget", "scope", "method", "seed"],
+    "allow": ["tau", "keep", "budget", "scope", "skip", "positions", "method", "seed"],
     "presets": {"canary": {"keep": 0.5}, "plain": {"tau": "off"}},
 }
 
@@ -31,6 +31,6 @@ def server():
         "--enable-prompt-tokens-details",
         "--enable-mm-embeds",
         "--trust-request-mm-kwargs",
-        env={"VLLM_SERVER_DEV_MODE": "1"},
+        env={"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_RESPONSES_API_STORE": "1"},
     ) as running:
         yield running

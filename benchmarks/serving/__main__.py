@@ -43,10 +43,12 @@ async def on_smolvlm(folder: Path, rounds: int) -> list[Row]:
 
 
 def table(rows: list[Row]) -> Table:
-    result = Table("what", "ratio [95 %]", "limit", "target", box=box.SIMPLE_HEAD)
+    result = Table("what", "ratio", "limit", "target", box=box.SIMPLE_HEAD)
     for row in rows:
         limit = f"{row.limit:.2f}" if row.limit else ""
-        result.add_row(*map(Text, (row.what, f"{row.ratio:.3f}", limit, row.target)))
+        result.add_row(
+            *map(Text, (row.what, f"{row.ratio:.3f} {row.ratio.kind}", limit, row.target))
+        )
     return result
 
 

@@ -152,7 +152,14 @@ def table(rows: list[Row]) -> Table:
         return ", ".join(str(max(peak - start for start, peak in s)) for s in sizes if s)
 
     result = Table(
-        *("what", "baseline ms", "ours ms", "time ratio [95 %]", "front end", "worker"),
+        *(
+            "what",
+            "baseline ms",
+            "ours ms",
+            f"time ratio [{rows[0].ratio.kind}]",
+            "front end",
+            "worker",
+        ),
         caption="Memory: the largest rise in MiB during a request, stock and fused.",
         box=box.SIMPLE_HEAD,
     )

@@ -10,10 +10,10 @@ from functools import partial
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
-from vllm_tofu.measure.client import Client
-from vllm_tofu.measure.setting import STOCK, parse_setting
+from vllm_tofu.measure.client import Client, Part, user_message
+from vllm_tofu.measure.setting import STOCK, Setting, parse_setting
 from vllm_tofu.tools.bench import timing
-from vllm_tofu.tools.bench.comparison import Parts, gaps, p99
+from vllm_tofu.tools.bench.comparison import gaps, p99
 from vllm_tofu.tools.bench.rounds import Spread, interleave
 from vllm_tofu.tools.bench.timing import Request, Timing, follow, send, send_all, wall_time
 
@@ -55,19 +55,23 @@ def limit_of(times: dict[str, list[float]]) -> Spread:
 
 def text(client: Client, length: int, max_tokens: int) -> Request:
     prompt = random.choices(range(40, 120), k=length)
-    return timing.streamed(client, "v1/completions", max_tokens, prompt=prompt)
+    return timing.streamed(client, {"prompt": prompt}, {}, max_tokens)
+
+
+def chat(client: Client, parts: Sequence[Part], setting: Setting, max_tokens: int) -> Request:
+    return timing.streamed(client, {"messages": [user_message(parts)]}, setting, max_tokens)
 
 
 @dataclass
 class Bench:
     client: Client
-    prompt: Parts
+    prompt: Sequence[Part]
     """Every request carries these pictures, each time as new files."""
     lengths: dict[str, int]
     """The prompt's tokens under stock and fused, for the text prompts that give the limit."""
 
     @classmethod
-    async def warmed_up(cls, client: Client, prompt: Parts) -> "Bench":
+    async def warmed_up(cls, client: Client, prompt: Sequence[Part]) -> "Bench":
         bench = cls(client, prompt, {})
         for name, setting in (("long text", STOCK), ("short text", FUSED)):
             bench.lengths[name] = (await send(client, bench.request(setting, 2))).prompt_tokens
@@ -76,7 +80,7 @@ class Bench:
     def request(self, side: str, max_tokens: int) -> Request:
         if side in self.lengths:
             return text(self.client, self.lengths[side], max_tokens)
-        return timing.chat(self.client, self.prompt, parse_setting(side), max_tokens)
+        return chat(self.client, self.prompt, parse_setting(side), max_tokens)
 
     async def first_token(self, rounds: int, others: Sequence[str]) -> list[Row]:
         async def measure(side: str) -> Timing:
@@ -86,8 +90,8 @@ class Bench:
         found = await take_turns("First token", measure, sides, rounds)
         times = {side: [each.first_token for each in found[side]] for side in sides}
         parts = {
-            "encode": [each.encode for each in found[FUSED]],
-            "fuse": [each.fuse for each in found[FUSED]],
+            "encode": [each.tofu.encode_ms / 1000 for each in found[FUSED]],
+            "fuse": [each.tofu.fuse_ms / 1000 for each in found[FUSED]],
             **{side: times[side] for side in self.lengths},
         }
         pair = {side: times[side] for side in (STOCK, FUSED)}
@@ -104,8 +108,8 @@ class Bench:
                 rows.append(row("time at τ = 1", "≤ 1.03", {s: times[s] for s in (side, STOCK)}))
             else:
                 last = found[side][-1]
-                what = f"first token sooner, {side} ({last.visual_tokens_out} of "
-                what += f"{last.visual_tokens_in} tokens)"
+                what = f"first token sooner, {side} ({last.tofu.tokens_out} of "
+                what += f"{last.tofu.tokens_in} tokens)"
                 rows.append(row(what, "", {s: times[s] for s in (STOCK, side)}))
         return rows
 
@@ -172,7 +176,7 @@ class Bench:
             bench, client = benches[side], benches[side].client
             await asyncio.sleep(SETTLE_SECONDS)
             words = ["Tell me about token fusion. " * 4]
-            chats = [timing.chat(client, words, {}, ANSWER_TOKENS) for _ in range(9)]
+            chats = [chat(client, words, {}, ANSWER_TOKENS) for _ in range(9)]
             texts = Spread.of(each.latency for each in await send_all(client, chats, 1)).median
             return texts, (await send(client, bench.request(STOCK, ANSWER_TOKENS))).latency
 

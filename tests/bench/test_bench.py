@@ -5,7 +5,11 @@ import json
 import pytest
 from PIL import Image
 
+from tests.evaluation.logs import chat_body, responses_body
 from tests.evaluation.mock_server import images_of, refusal, running_mock
+from tests.evaluation.runs import write_lines
+from tests.server import ROOT
+from vllm_tofu.measure.replies import Savings
 from vllm_tofu.tools.bench.comparison import Round, summarise
 from vllm_tofu.tools.bench.rounds import Spread
 from vllm_tofu.tools.bench.timing import Timing
@@ -13,6 +17,7 @@ from vllm_tofu.tools.cli import main
 
 ROLE = {"choices": [{"delta": {"role": "assistant", "content": ""}}]}
 TOKEN = {"choices": [{"delta": {"content": "a"}}]}
+PRESETS = {"plain": {"tofu_tau": "off"}, "canary": {"tofu_keep": 0.3, "tofu_skip": "true"}}
 SMALL = ["--rounds", "2", "--requests", "2", "--concurrency", "2", "--max-tokens", "3"]
 
 
@@ -21,11 +26,18 @@ def stream(*events):
 
 
 def answer(body, cached=False):
-    kept = round(100 * body["vllm_xargs"].get("tofu_keep", 1))
-    tofu = {"tokens_in": 100, "tokens_out": kept, "encode_ms": 2, "fuse_ms": 1}
-    last = {"choices": [], "usage": {"prompt_tokens": kept + 5}}
-    tokens = [TOKEN] * body["max_tokens"]
-    return stream(ROLE, *tokens, last | {"tofu": tofu | {"images": [{"cached": cached}]}})
+    setting = PRESETS.get(body["model"]) or body["vllm_xargs"]
+    kept = round(100 * setting.get("tofu_keep", 1))
+    rule = "off" if setting.get("tofu_tau") == "off" else "keep"
+    tofu = {"rule": rule, "tokens_in": 100, "tokens_out": kept, "images": [{"cached": cached}]}
+    if setting.get("tofu_skip") == "true":
+        tofu["tokens_encoded"] = 70
+    if "input" in body:
+        deltas = [{"type": "response.output_text.delta"}] * body["max_output_tokens"]
+        done = {"response": {"usage": {"input_tokens": kept + 5}, "tofu": tofu, "error": None}}
+        return stream({"type": "response.created", "response": {}}, *deltas, done)
+    last = {"choices": [], "usage": {"prompt_tokens": kept + 5}, "tofu": tofu}
+    return stream(ROLE, *[TOKEN] * body["max_tokens"], last)
 
 
 @pytest.fixture
@@ -72,6 +84,31 @@ def test_sides_take_turns_on_the_same_pictures_and_no_bytes_repeat(bench, mock):
     parts = [json.dumps(part) for b in mock.chats for part in b["messages"][0]["content"][:2]]
     assert len(set(parts)) == len(parts)
     assert len({body["cache_salt"] for body in mock.chats}) == len(mock.chats)
+
+
+def test_presets_are_compared_by_name(bench, mock, capsys):
+    stock, canary = bench("--stock", "plain", "-s", "preset=canary")["sides"]
+    assert (stock["visual_tokens_out"], canary["visual_tokens_out"]) == (100, 30)
+    assert not any("vllm_xargs" in body for body in mock.chats)
+    assert "30.0% saved" in capsys.readouterr().out and canary["visual_tokens_encoded"] == 70
+    with pytest.raises(SystemExit, match="stock was served under the rule 'keep'"):
+        bench("--stock", "canary", "-s", "preset=plain")
+
+
+def test_a_log_is_sampled_and_sent_to_its_own_routes(bench, mock, tmp_path):
+    bodies = [chat_body(user=str(n), stop="x") for n in range(20)]
+    bodies += [responses_body(user=str(n)) for n in range(20, 40)]
+    results = bench("-s", "keep=0.4", source=write_lines(tmp_path / "log.jsonl", bodies))
+    assert results["sides"][1]["visual_tokens_out"] == 40
+    assert {"input" in body for body in mock.chats} == {True, False}
+    assert len({body["user"] for body in mock.chats}) == 6
+    assert all(body["tools"] and "stop" not in body for body in mock.chats)
+
+
+@pytest.mark.parametrize(("rounds", "kind"), [("5", "[range]"), ("6", "[95 %]")])
+def test_an_interval_is_called_95_percent_only_when_it_is_one(bench, capsys, rounds, kind):
+    bench("--rounds", rounds)
+    assert f"times better {kind}" in capsys.readouterr().out
 
 
 def test_questions_file_and_answers_of_one_token(bench, mock, tmp_path):
@@ -121,23 +158,37 @@ def test_figures_follow_from_the_times():
     def one_round(scale):
         def timing(sent, *tokens):
             times = [scale * token for token in tokens]
-            return Timing(sent=scale * sent, tokens=times, visual_tokens_in=1)
+            return Timing(sent=scale * sent, tokens=times, tofu=Savings(tokens_in=1, tokens_out=1))
 
-        return Round(timing(0, 1, 2), [timing(10, 2, 3), timing(11, 4, 7)])
+        return Round(timing(0, 1, 2), [timing(10, 2, 3), timing(11, 4, 7)], devices=2)
 
     figures = summarise("", [one_round(1)], stock=[one_round(2)]).figures
     assert {key: figure.value.median for key, figure in figures.items()} == pytest.approx(
         {
             "first_token_alone": 1,
             "throughput": 2 / 8,
+            "device_seconds": 2 * 8 / 2 * 1000,
             "first_token_p50": 3,
             "latency_p99": 6.96,
             "token_gap_p99": 2.98,
         }
     )
-    assert [figure.gain.median for figure in figures.values()] == pytest.approx([2] * 5)
+    assert [figure.gain.median for figure in figures.values()] == pytest.approx([2] * 6)
 
 
 def test_ratios_are_paired_and_few_rounds_show_their_whole_range():
     spread = Spread.of_ratios([2, 30, 400, 1, 9], [1, 10, 100, 1, 1])
     assert (spread.low, spread.median, spread.high) == (1, 3, 9)
+    assert spread.confidence == 15 / 16
+
+
+@pytest.mark.parametrize(("count", "ranks"), [(6, (1, 6)), (9, (2, 8)), (20, (6, 15))])
+def test_the_interval_of_a_median_is_that_of_the_sign_test(count, ranks):
+    spread = Spread.of(range(count, 0, -1))
+    assert (spread.low, spread.high) == ranks
+
+
+def test_the_published_timings_still_open():
+    for path in (ROOT / "benchmarks/results").glob("serving-*.json"):
+        for row in json.loads(path.read_text())["rows"]:
+            assert Spread.model_validate(row["ratio"]).median == row["ratio"]["median"]

@@ -21,5 +21,5 @@ def llm():
 @pytest.fixture
 def work(tmp_path, mock, monkeypatch):
     # Drawing takes longer than all the rest of a run, and has its own tests.
-    monkeypatch.setattr("vllm_tofu.tools.evaluation.plot.draw", lambda results, path: None)
+    monkeypatch.setattr("vllm_tofu.tools.evaluation.plot.draw", lambda results, path: path.touch())
     return Workspace(tmp_path, mock.url)

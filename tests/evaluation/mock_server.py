@@ -1,7 +1,8 @@
 """A stand-in for an OpenAI server, for testing the client's side of a run.
 
 Its model names an image's colour, uses a token for each 32 × 32 pixels, keeps the share `tau` of
-them, and calls everything grey once fewer than half are left.
+them, and calls everything grey once fewer than half are left. A character is a token, and has a
+probability of 0.9 times that share, or 0.01 less while it is being written.
 """
 
 import base64
@@ -16,17 +17,24 @@ from PIL import Image
 
 TEXT_TOKENS = 10
 KV_BYTES_PER_TOKEN = 4096
+END, OTHER = 0, 1
 COLOURS = {(255, 0, 0): "Red.", (0, 0, 255): "Blue."}
 
 
+def user_parts(body):
+    """Of the last turn that has parts."""
+    turns = body.get("messages") or body["input"]
+    return [turn["content"] for turn in turns if isinstance(turn.get("content"), list)][-1]
+
+
 def images_of(body):
-    parts = body["messages"][-1]["content"]
-    urls = [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
+    urls = [part["image_url"] for part in user_parts(body) if "image_url" in part]
+    urls = [url["url"] if isinstance(url, dict) else url for url in urls]
     return [Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))) for url in urls]
 
 
 def text_of(body):
-    return "".join(part.get("text", "<image>") for part in body["messages"][-1]["content"])
+    return "".join(part.get("text", "<image>") for part in user_parts(body))
 
 
 def visual_tokens(body):
@@ -54,12 +62,16 @@ class Mock:
         self.key = None
         self.retry_after_ms = 1
         self.chats = []
+        self.readings = []
+        self.max_logprobs = 20
+        self.presets = None
+        """From served names to `tau`. With them, a request may set no key."""
         self.intercept = lambda body: None
 
     @property
     def asked(self):
         """The requests that carried a question, and not the test picture."""
-        return [body for body in self.chats if "cache_salt" in body and body["max_tokens"] > 2]
+        return [body for body in self.chats if "cache_salt" in body and body.get("max_tokens") != 2]
 
     def respond(self, path, body):
         if path == "/v1/models":
@@ -72,26 +84,72 @@ class Mock:
             )
         if path == "/tokenize":
             return 200, {"count": TEXT_TOKENS + visual_tokens(body)}
+        if path == "/detokenize":
+            return 200, {"prompt": "".join(map(chr, body["tokens"]))}
+        if body.get("logprobs"):
+            self.readings.append(body)
+            return self.with_logprobs(body)
+        assert path == ("/v1/responses" if "input" in body else "/v1/chat/completions")
         self.chats.append(body)
         return self.intercept(body) or self.chat(body)
 
-    def chat(self, body):
-        tau = body["vllm_xargs"]["tofu_tau"]
-        rule, share = {
-            "off": ("off", 1),
-            "auto": (self.auto_rule, 0.75),
-            "paper": ("paper", 0.4),
-        }.get(tau, ("fixed", tau))
+    def rule_of(self, body):
+        tau = self.presets[body["model"]] if self.presets else body["vllm_xargs"]["tofu_tau"]
+        named = {"off": ("off", 1), "auto": (self.auto_rule, 0.75), "paper": ("paper", 0.4)}
+        return named.get(tau, ("fixed", tau))
+
+    def chat(self, body, text=None, calls=()):
+        if self.presets and body.get("vllm_xargs"):
+            return refusal(400, "tofu_tau is not allowed here; allowed: none")
+        rule, share = self.rule_of(body)
         if share > 1:
             return refusal(400, "tau must be at most 1")
         before = visual_tokens(body)
         after = math.ceil(before * share)
         colour = COLOURS.get(images_of(body)[0].convert("RGB").getpixel((0, 0)), "Other.")
-        return completion(
-            colour if share >= 0.5 else "Grey.",
-            usage={"prompt_tokens": TEXT_TOKENS + after, "completion_tokens": 2},
-            tofu={"rule": rule, "tokens_in": before, "tokens_out": after},
-        )
+        text = (colour if share >= 0.5 else "Grey.") if text is None else text
+        tofu = {"rule": rule, "tokens_in": before, "tokens_out": after}
+        if body.get("vllm_xargs", {}).get("tofu_skip") == "true":
+            tofu["tokens_encoded"] = before // 2
+        if "input" in body:
+            output = [{"type": "message", "content": [{"type": "output_text", "text": text}]}]
+            output += [{"type": "function_call", **call} for call in calls]
+            usage = {"input_tokens": TEXT_TOKENS + after, "output_tokens": 2}
+            return 200, {"output": output, "usage": usage, "tofu": tofu}
+        message = {"content": text, "tool_calls": [{"function": call} for call in calls]}
+        usage = {"prompt_tokens": TEXT_TOKENS + after, "completion_tokens": 2}
+        return 200, {"choices": [{"message": message}], "usage": usage, "tofu": tofu}
+
+    def with_logprobs(self, body):
+        if body["top_logprobs"] > self.max_logprobs:
+            return refusal(400, "more log-probabilities than allowed")
+        _, response = self.chat(body)
+        [choice], chance = response["choices"], 0.9 * self.rule_of(body)[1]
+
+        def likeliest(token, chance):
+            return {token: math.log(chance), OTHER: math.log(1 - chance)}
+
+        def position(token, chance):
+            found = likeliest(token, chance).items()
+            return {str(t): {"logprob": value, "decoded_token": chr(t)} for t, value in found}
+
+        def step(token, chance):
+            found = likeliest(token, chance).items()
+            top = [{"token": f"token_id:{t}", "logprob": value} for t, value in found]
+            return top[0] | {"top_logprobs": top}
+
+        if body.get("continue_final_message"):
+            prompt = [ord(":")] * response["usage"]["prompt_tokens"]
+            answer = list(map(ord, body["messages"][-1]["content"]))
+            response["prompt_token_ids"] = prompt + answer
+            response["prompt_logprobs"] = [position(token, 0.5) for token in prompt]
+            response["prompt_logprobs"] += [position(token, chance) for token in answer]
+            steps = [step(END, chance)]
+        else:
+            tokens = [*map(ord, choice["message"]["content"]), END]
+            steps = [step(token, chance - 0.01) for token in tokens]
+        choice["logprobs"] = {"content": steps}
+        return 200, response
 
 
 @contextmanager

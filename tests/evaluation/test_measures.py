@@ -7,9 +7,11 @@ import random
 import pytest
 from PIL import ExifTags, Image
 
-from vllm_tofu.measure.intervals import Estimate, mean_of
+from tests.evaluation.mock_server import images_of
+from vllm_tofu.measure.client import user_message
+from vllm_tofu.measure.intervals import Estimate, mean_of, mean_of_chances
 from vllm_tofu.tools.evaluation.plot import draw, series
-from vllm_tofu.tools.evaluation.smaller import nearest, shrink
+from vllm_tofu.tools.evaluation.smaller import nearest, shrunk
 
 
 @pytest.mark.parametrize(("count", "lost", "gained"), [(20, 0.1, 0.02), (200, 0.15, 0.05)])
@@ -21,6 +23,16 @@ def test_the_interval_of_a_difference_covers_the_truth(count, lost, gained, task
         interval = mean_of(list(map(Estimate.difference, samples))).interval()
         covered += interval.low <= gained - lost <= interval.high
     assert 0.93 <= covered / 500 <= (0.98 if count > 100 else 1)
+
+
+@pytest.mark.parametrize("count", [3, 20, 100])
+def test_the_interval_of_a_skewed_mean_covers_the_truth(count, monkeypatch):
+    monkeypatch.setattr("vllm_tofu.measure.intervals.DRAWS", 400)
+    draws = random.Random(0)
+    samples = [[draws.betavariate(0.5, 12) for _ in range(count)] for _ in range(400)]
+    intervals = [mean_of_chances([values]) for values in samples]
+    covered = sum(each.low <= 0.04 <= each.high for each in intervals)
+    assert 0.94 <= covered / 400 <= (0.99 if count == 100 else 1)
 
 
 def test_the_interval_of_a_share_is_near_the_exact_one():
@@ -44,15 +56,15 @@ def test_a_shrunk_photo_stays_upright(tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     Image.new("CMYK", (400, 200)).save(path := tmp_path / "photo.jpg", exif=exif)
-    [shrunk], _ = shrink([path], 100, via=None)
-    assert (shrunk.size, shrunk.mode) == ((50, 100), "RGB")
+    [sent] = images_of(shrunk({"messages": [user_message([path])]}, 100, via=None))
+    assert (sent.size, sent.mode) == ((50, 100), "RGB")
 
 
 def test_a_sweep_is_drawn_as_a_line_for_each_scope(work, mock):
     mock.model = r"$\broken{$"
     taus = ["0.25", "0.75", "paper"]
     work.eval("-s", *(f"scope={scope},tau={tau}" for tau in taus for scope in ("image", "request")))
-    lines = series(work.results.overall[1:], 0.75, "questions")
+    lines = series(work.results.overall[1:], lambda row: row.accuracy, "questions")
     assert [len(points) for points in lines.values()] == [2, 2, 1, 1]
     points = lines["tau=…,scope=request"]
     assert [(point.kept, point.quality) for point in points] == [(25, 25), (75, 75)]

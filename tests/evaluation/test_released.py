@@ -64,6 +64,7 @@ def test_a_released_folder_resumes_without_asking_again(released, mock, monkeypa
     monkeypatch.setattr("tests.evaluation.mock_server.KV_BYTES_PER_TOKEN", 1024)
     released.eval("--max-tokens", "4", "-s", *SETTINGS)
     assert not mock.asked
+    assert released.rows["tau=0.9"].measured == 3  # Which it did not have.
     assert_same_figures(released.output)
 
 

@@ -1,10 +1,16 @@
 """`vllm-tofu eval` against real vLLM."""
 
+import asyncio
+
 import pytest
 from PIL import Image
 
+from tests.evaluation.logs import SCHEMA, chat_body, responses_body
 from tests.evaluation.runs import Workspace, read_lines
 from tests.server import PICTURES
+from vllm_tofu.measure.client import connect, data_url
+from vllm_tofu.measure.responses import as_chat
+from vllm_tofu.tools.evaluation.reading import StockAnswer
 
 pytestmark = pytest.mark.serving
 CACHE_HITS = ["tofu_cache_hits_total", "vllm:prefix_cache_hits_total", "vllm:mm_cache_hits_total"]
@@ -22,7 +28,7 @@ def test_the_whole_pipeline_with_baselines_and_cold_caches(server, tmp_path):
     random, smaller = "method=random,tau=0.9", "method=smaller,size=128"
     hits = list(map(server.metric, CACHE_HITS))
 
-    rows = work.eval("--max-tokens", "4", "-s", "1", "0.9", random, smaller)
+    rows = work.eval("--no-divergence", "--max-tokens", "4", "-s", "1", "0.9", random, smaller)
 
     assert list(map(server.metric, CACHE_HITS)) == hits
     assert rows["tau=off"].right == rows["tau=1"].right == 1
@@ -34,3 +40,43 @@ def test_the_whole_pipeline_with_baselines_and_cold_caches(server, tmp_path):
     # K and V, for 2 layers of 2 heads of 32 float32 values.
     assert work.results.kv_bytes_per_token == 2 * 2 * 2 * 32 * 4
     Image.open(work.output / "plot.png").verify()
+
+
+def test_logged_requests_under_presets_with_divergence(server, tmp_path):
+    work, photo = Workspace(tmp_path, server.url), data_url(PICTURES[0])
+    shape = {"type": "json_schema", "json_schema": {"name": "receipt", "schema": SCHEMA}}
+    work.write(
+        server.body(PICTURES[1:2], tofu={"keep": 0.1}, stream=True, temperature=1, n=2),
+        chat_body(photo, max_tokens=6),
+        responses_body(photo, max_output_tokens=16),
+        chat_body(photo, tool_choice={"type": "function", "function": {"name": "book"}}),
+        server.body(PICTURES[:1], response_format=shape, max_tokens=30),
+    )
+
+    rows = work.eval("--max-tokens", "90", "--stock", "plain", "-s", "1", "preset=canary")
+
+    assert [row.measured for row in rows.values()] == [5, 5, 5]
+    noise, unfused, canary = (row.divergence.value for row in rows.values())
+    assert max(noise, unfused) < 1e-4 and canary > 1e-2
+    assert 0.4 < rows["preset=canary"].cost.kept <= 0.5
+    stock = [each for each in read_lines(work.output / "replies.jsonl") if each["rule"] == "off"]
+    stock = {each["id"]: each for each in stock}
+    converted = server.http.post("/tokenize", json=as_chat(responses_body(photo))).json()
+    assert stock["line-3"]["prompt_tokens"] == converted["count"]
+    assert stock["line-4"]["tool_calls"][0]["name"] == "book"
+
+
+def test_an_answer_is_read_at_the_positions_where_it_was_written(server):
+    letters = server.http.post("/tokenize", json={"prompt": "abcxyz"}).json()["tokens"]
+    body = server.body(PICTURES[:1], tofu={"tau": "off"}, allowed_token_ids=letters[-6:])
+    [written] = server.http.post(
+        "/v1/chat/completions", json=body | {"return_token_ids": True}
+    ).json()["choices"]
+
+    async def stock_answer():
+        async with connect(server.url) as client:
+            return await StockAnswer.to(client, body)
+
+    answer = asyncio.run(stock_answer())
+    assert answer.read.tokens == written["token_ids"][:-1]
+    assert len(answer.read.likeliest) == 6 and answer.noise < 1e-4

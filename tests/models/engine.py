@@ -12,6 +12,7 @@ from vllm.platforms import current_platform
 from tests.checkpoints import checkpoint, serve_flags
 from tests.models.answer import QUESTION, STEPS, TOP, Answer
 from tests.models.media import content_part
+from vllm_tofu.settings import Settings
 
 
 def greedy(**tofu):
@@ -34,7 +35,7 @@ class Engine:
         ModelRegistry.register_model(architecture, model_class)
         self.llm = LLM(
             str(self.path),
-            additional_config={"tofu": {"allow": ["tau", "keep", "scope", "method"]}},
+            additional_config={"tofu": {"allow": list(Settings.model_fields)}},
             trust_remote_code="--trust-remote-code" in serve_flags(name),
             dtype="float32",
             enforce_eager=True,

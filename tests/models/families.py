@@ -12,6 +12,8 @@ class Family:
     tiled: bool = True
     """A large image is split into tiles that are encoded independently."""
     mrope: bool = False
+    gaps: bool = True
+    """Survivors can keep their positions."""
     hired: bool = False
     quick: bool = False
     """Runs in `make test`."""
@@ -19,7 +21,7 @@ class Family:
 
 FAMILIES = [
     Family("internvl", video=True, hired=True, quick=True),
-    Family("llava", tiled=False, hired=True, quick=True),
+    Family("llava", tiled=False, hired=True),
     Family("idefics3", quick=True),
     Family("internvl-phi3", hired=True),
     Family("internvl-internlm2", hired=True),
@@ -28,10 +30,10 @@ FAMILIES = [
     Family("internvl-hf", video=True, hired=True),
     Family("smolvlm"),
     Family("llava-interleave", tiled=False),
-    Family("llava-next", layout=True, hired=True),
+    Family("llava-next", layout=True, hired=True, quick=True),
     Family("llava-onevision", video=True, layout=True),
-    Family("phi3v", layout=True, hired=True),
+    Family("phi3v", layout=True, gaps=False, hired=True),
     Family("qwen2-vl", video=True, tiled=False, mrope=True),
     Family("qwen2.5-vl", video=True, tiled=False, mrope=True),
-    Family("qwen3-vl", video=True, tiled=False, mrope=True),
+    Family("qwen3-vl", video=True, tiled=False, mrope=True, quick=True),
 ]

@@ -1,12 +1,11 @@
 """What the matrix shows to a model, by name."""
 
-import base64
-import io
 from functools import cache
 
 from PIL import Image, ImageOps
 
 from tests.server import PICTURES
+from tests.serving.support import clip
 
 
 def picture(index, size):
@@ -27,12 +26,12 @@ def frames(name):
         return [ImageOps.invert(frame) for frame in frames(name.removesuffix(" negative"))]
     # The clip is longer than it is wide, and ends on repeats. So the text after it takes its
     # M-RoPE position from tokens that fusion removes.
-    clip = [picture(index, (128, 96)) for index in (0, 0, 3, 3, *[0] * 8)]
+    film = [picture(index, (128, 96)) for index in (0, 0, 3, 3, *[0] * 8)]
     return {
         "tall": [picture(0, (360, 500))],
         "wide": [picture(5, (500, 300))],
-        "clip": clip,
-        "short clip": clip[:4],
+        "clip": film,
+        "short clip": film[:4],
         "spot": [spot(lit=True)],
         "black": [spot(lit=False)],
     }[name]
@@ -41,11 +40,4 @@ def frames(name):
 def content_part(name):
     if len(frames(name)) == 1:
         return {"type": "image_pil", "image_pil": frames(name)[0]}
-    encoded = []
-    for frame in frames(name):
-        frame.save(buffer := io.BytesIO(), "JPEG")
-        encoded.append(base64.b64encode(buffer.getvalue()).decode())
-    return {
-        "type": "video_url",
-        "video_url": {"url": "data:video/jpeg;base64," + ",".join(encoded)},
-    }
+    return clip(frames(name))

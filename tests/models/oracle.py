@@ -2,12 +2,15 @@
 
 The rows, the prompt and its positions come from vLLM's own path, and the groups from the
 reference kernel. vLLM then answers from prompt embeddings. Those cannot carry M-RoPE positions or
-deep-stack features, so Transformers answers for the families that have them.
+deep-stack features, so Transformers answers for the families that have them. Ordinary positions
+are given their gaps on the way into the model.
 """
 
+import uuid
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
+from unittest.mock import patch
 
 import torch
 from transformers import AutoModelForImageTextToText
@@ -55,25 +58,29 @@ def fuse_in_place(rows, layout, tau, width):
 
 
 @torch.inference_mode()
-def expect(engine, media, tau, question=QUESTION, scope="image", fault=None):
-    """The answer, and how many rows each item keeps. A `fault` makes it wrong in one way."""
+def expect(engine, media, tau, question=QUESTION, scope="image", positions="close", fault=None):
+    """The answer, and how many rows each item keeps. A `fault` makes it wrong in one way.
+
+    `tau` can be a list, with one for each item.
+    """
     items = [encode(engine, name) for name in media]
     sizes = [len(item.rows) for item in items]
     rows, layout = torch.cat([i.rows for i in items]), torch.cat([i.layout for i in items])
     width = engine.llm.llm_engine.model_config.get_hidden_size()
     sequences = sizes if scope == "image" else sum(sizes)
-    pairs = zip(rows.split(sequences), layout.split(sequences), strict=True)
-    stays = torch.cat([fuse_in_place(*pair, tau, width) for pair in pairs])
+    taus = tau if isinstance(tau, list) else [tau] * len(items)
+    parts = zip(rows.split(sequences), layout.split(sequences), taus, strict=False)
+    stays = torch.cat([fuse_in_place(*part, width) for part in parts])
     if fault == "rows swapped":
         rows[stays & ~layout] = rows[stays & ~layout].roll(1, 0)
     if fault == "layout moved":
         rows[stays] = torch.cat([rows[stays & ~layout], rows[layout]])
-    answer = answer_from(engine, media, question, rows, stays, fault)
+    answer = answer_from(engine, media, question, rows, stays, fault, positions == "keep")
     return answer, [int(part.sum()) for part in stays.split(sizes)]
 
 
 @torch.inference_mode()
-def answer_from(engine, media, question, rows, stays, fault=None):
+def answer_from(engine, media, question, rows, stays, fault=None, with_gaps=False):
     """The answer when the unfused prompt has these visual rows, less those that do not stay."""
     tokens, positions = stock_prompt(engine, media, question)
     is_row = torch.isin(tokens, torch.tensor([stock_rows(engine, name)[1] for name in media]))
@@ -82,8 +89,7 @@ def answer_from(engine, media, question, rows, stays, fault=None):
     prompt[is_row] = rows
     kept = (~is_row).masked_scatter(is_row, stays)
     if positions is None:
-        (output,) = engine.llm.generate({"prompt_embeds": prompt[kept]}, greedy(), use_tqdm=False)
-        return Answer.of(output)
+        return vllm_answer(engine, prompt, kept, with_gaps)
 
     following = positions.max() + 1 + (fault == "answer shifted")
     positions = positions[:, kept]
@@ -92,6 +98,20 @@ def answer_from(engine, media, question, rows, stays, fault=None):
     if fault == "time frozen":
         positions[0, is_row[kept]] = positions[0, is_row[kept]][0]
     return transformers_answer(engine.path, prompt[kept], is_row[kept], positions, following)
+
+
+def vllm_answer(engine, prompt, kept, with_gaps):
+    places = torch.cat([kept, kept.new_ones(STEPS)]).nonzero()[:, 0]
+    forward = engine.model.forward
+
+    def moved(positions, **inputs):
+        gapped = places.to(positions.device)[positions] if with_gaps else positions
+        return forward(positions=gapped, **inputs)
+
+    with patch.object(engine.model, "forward", moved):
+        embedded = {"prompt_embeds": prompt[kept], "cache_salt": uuid.uuid4().hex}
+        (output,) = engine.llm.generate(embedded, greedy(), use_tqdm=False)
+    return Answer.of(output)
 
 
 def stock_prompt(engine, media, question):

@@ -3,18 +3,19 @@
 from unittest.mock import patch
 
 import torch
+from PIL import Image
 from rich.progress import Progress
 from torch.nn.functional import adaptive_avg_pool2d
 from transformers import AutoImageProcessor
+from vllm_tofu.integration.offline import Offline
 
 from tests.models.answer import QUESTION
-from tests.models.engine import conversation
+from tests.models.engine import conversation, greedy
 from tests.models.media import frames
-from tests.models.oracle import answer_from, encode, stock_rows, transformers_model
+from tests.models.oracle import answer_from, encode, stock_prompt, stock_rows, transformers_model
 from tests.server import PICTURES
 from vllm_tofu.measure.questions import load_questions
 from vllm_tofu.models import adapter_for
-from vllm_tofu.offline import Offline
 from vllm_tofu.tools.calibration.calibrate import Calibrator
 from vllm_tofu.tools.calibration.split import group_by_image
 
@@ -41,8 +42,8 @@ def adapter_of(engine):
 def follow_the_spot(engine):
     """Where the adapter's tiles put a white spot, and which rows it changes in the model."""
     offline = Offline(engine.llm)
-    (slot,) = offline.images(offline.render(conversation(["spot"])))
-    tiles = adapter_of(engine).tiles("image", slot.item.data, slot.item.tokens)
+    (slot,) = offline.render(conversation(["spot"])).slots
+    tiles = adapter_of(engine).tiles(slot.item)
     black = min(tile.pixels.float().mean(0).min() for tile in tiles)
     white = max(tile.pixels.float().mean(0).max() for tile in tiles)
     lit = []
@@ -76,3 +77,38 @@ def calibrate(engine, tolerances):
     with patch("vllm_tofu.tools.calibration.calibrate.HALVINGS", 3):
         profiles = [Calibrator(offline, each, 0.2, 3, silent).run(groups) for each in tolerances]
     return [profile.calibration.fitted for profile in profiles]
+
+
+def mosaic_of(engine, size):
+    """The rows and columns of a picture that shows nothing of them."""
+    blank = {"type": "image_pil", "image_pil": Image.new("RGB", size, "white")}
+    (slot,) = Offline(engine.llm).render(conversation([blank])).slots
+    row, column = max(tile.place or (0, 0) for tile in adapter_of(engine).tiles(slot.item))
+    return row + 1, column + 1
+
+
+def positions_taken(engine, media):
+    """By the adapter, and by the model."""
+    prompt, adapter = Offline(engine.llm).render(conversation(media)), adapter_of(engine)
+    saved = sum(slot.item.tokens - adapter.positions_taken(slot.item) for slot in prompt.slots)
+    return prompt.length - saved, int(stock_prompt(engine, media, QUESTION)[1].max()) + 1
+
+
+def fill_the_positions(engine, room):
+    """Strips that leave `room` positions. The answer's length, and the positions left unread."""
+    strip = {"type": "image_pil", "image_pil": Image.new("RGB", (5600, 28), "grey")}
+    count = engine.llm.llm_engine.model_config.hf_text_config.max_position_embeddings
+    one, two = (positions_taken(engine, [strip] * copies)[1] for copies in (1, 2))
+    copies, rest = divmod(count - room - one, two - one)
+    params, seen = greedy(budget=2), []
+    params.max_tokens, params.ignore_eos = 50, True
+    forward = engine.model.forward
+
+    def watch(positions, **inputs):
+        seen.append(int(positions.max()))
+        return forward(positions=positions, **inputs)
+
+    with patch.object(engine.model, "forward", watch):
+        messages = conversation([strip] * (copies + 1), QUESTION + "x" * rest)
+        (output,) = engine.llm.chat(messages, params, use_tqdm=False)
+    return len(output.outputs[0].token_ids), count - 1 - max(seen)

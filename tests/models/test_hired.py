@@ -1,9 +1,9 @@
 import pytest
 import torch
+from vllm_tofu.methods import hired
 
 from vllm_tofu.fusion.hired import THUMBNAIL, Partitions, choose
-from vllm_tofu.models import class_attention
-from vllm_tofu.models.tiles import Tile, cut, grid
+from vllm_tofu.models.tiles import ClassAttention, Tile, cut, grid
 
 
 def partitions(sizes, content, seed=0):
@@ -46,11 +46,11 @@ def test_attention_moves_from_patches_to_rows_and_from_the_thumbnail_to_tiles():
     mosaic = torch.tensor([[-1, 4, 5, 6], [-1, 8, 9, 10]])
     pixels = torch.zeros(3, 3, 8, 8)
     tiles = [Tile(pixels[0], grid(0, 2, 2)), *cut(pixels[1:], mosaic, columns=2)]
-    seen = class_attention.ClassAttention(torch.zeros(3, 4, 4), torch.zeros(3, 4, 4))
+    seen = ClassAttention(torch.zeros(3, 4, 4), torch.zeros(3, 4, 4))
     seen.first[0] = torch.tensor([1.0, 2, 3, 4])
     seen.last[2, 3, 0] = seen.last[0, 0, 3] = 1
 
-    parts = class_attention.partitions(tiles, seen)
+    parts = hired.partitions(tiles, seen)
 
     assert parts.tile.tolist() == [THUMBNAIL] * 4 + [1, 2, 2, 1, 2, 2]
     assert parts.importance.nonzero()[:, 0].tolist() == [1, 8]

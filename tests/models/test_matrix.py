@@ -63,8 +63,40 @@ def the_prompt_shrinks_by_the_reported_count(engine, family):
 
 
 @check()
-def auto_is_the_cautious_rule(engine, family):
-    assert engine.ask(IMAGES).tofu["rule"] == "cautious"
+def the_default_matches_the_oracle_at_the_original_positions(engine, family):
+    answer = engine.ask(IMAGES)
+    assert answer.tofu["rule"] == "cautious"
+    assert answer.tofu["tokens_out"] < answer.tofu["tokens_in"]
+    taus = [image["tau"] for image in answer.tofu["images"]]
+    expected, _ = engine.expect(IMAGES, taus, positions="keep" if family.gaps else "close")
+    assert_same(answer, expected)
+
+
+@check(lambda family: family.gaps)
+def positions_are_a_setting(engine, family):
+    media = everything(family)
+    kept, closed = (assert_fuses_rightly(engine, media, positions=way) for way in ("keep", "close"))
+    assert (kept.distance(closed) > SEEN) is not family.mrope
+    searched = engine.ask(IMAGES, keep=0.5)
+    taus = [image["tau"] for image in searched.tofu["images"]]
+    assert_same(searched, engine.expect(IMAGES, taus, positions="keep")[0])
+
+
+@check(lambda family: family.mrope)
+def no_position_passes_the_models(engine, family):
+    reckoned, real = engine.call("probes:positions_taken", everything(family))
+    assert reckoned == real
+    # The last token of an answer is never read.
+    assert engine.call("probes:fill_the_positions", room=5) == (5, 1)
+    with pytest.raises(RemoteError, match=r"VLLMValidationError: the prompt takes .* positions"):
+        engine.call("probes:fill_the_positions", room=-3000)
+
+
+@check(lambda family: family.tiled)
+def the_processor_gives_the_mosaics_shape(engine, family):
+    rows, columns = engine.call("probes:mosaic_of", (900, 400))
+    assert columns > rows
+    assert engine.call("probes:mosaic_of", (400, 900)) == (columns, rows)
 
 
 @check(lambda family: not family.quick)

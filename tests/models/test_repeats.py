@@ -1,7 +1,7 @@
 import pytest
 import torch
-
-from vllm_tofu.worker.repeats import skipping_repeats
+from vllm_tofu.worker.encode import encoding_only
+from vllm_tofu.worker.select import first_equals
 
 
 class Encoder(torch.nn.Module):
@@ -14,7 +14,8 @@ class Encoder(torch.nn.Module):
 def encoded(pixels, **options):
     """How many tiles the encoder saw, once its result is known to be unchanged."""
     encoder = Encoder()
-    with skipping_repeats(encoder):
+    tiles = [list(tile) for tile in zip(pixels, *options.values(), strict=True)]
+    with encoding_only(encoder, first_equals(tiles)):
         features = encoder(pixels, strategy="full", **options)
     count = encoder.batch
     assert torch.equal(features, encoder(pixels, **options))
@@ -34,3 +35,10 @@ def test_only_exact_repeats_are_skipped(dtype):
 
 def test_a_tile_under_another_mask_is_no_repeat():
     assert encoded(torch.ones(3, 3, 64, 64), mask=torch.tensor([[1], [1], [0]])) == 2
+
+
+def test_a_model_may_call_its_encoder_several_times():
+    encoder, tiles = Encoder(), torch.rand(2, 3, 64, 64)[[0, 1, 1, 0, 0]]
+    with encoding_only(encoder, [0, 1, 1, None, 0]):
+        features = torch.cat([encoder(part) for part in tiles.split(2)])
+    assert torch.equal(features, encoder(tiles).index_fill(0, torch.tensor([3]), 0))

@@ -1,5 +1,6 @@
 """A worker extension that watches InternVL's encoder, and makes it slow or faulty on request."""
 
+import json
 import os
 import time
 
@@ -11,10 +12,11 @@ class Faults:
         model = self.get_model()
         vars(model).pop("extract_feature", None)
         original = model.extract_feature
-        self.tiles_encoded = 0
+        self.tiles_encoded, self.reds = 0, []
 
         def extract_feature(pixels):
             self.tiles_encoded += len(pixels)
+            self.reds.append(float(pixels[0, 0].float().mean()))
             time.sleep(float(delay))
             rows = original(pixels)
             # This holds for magenta whether or not the pixels are normalised yet.
@@ -23,6 +25,10 @@ class Faults:
             if poisoned.any():
                 if fault == "memory":
                     raise torch.OutOfMemoryError("out of memory")
+                if fault == "device":
+                    raise torch.AcceleratorError("an illegal memory access was encountered")
+                if fault == "second rank" and self.rank == 1:
+                    raise RuntimeError("only here")
                 if fault == "death":
                     os._exit(1)
                 if fault == "nan":
@@ -30,6 +36,10 @@ class Faults:
             return rows
 
         model.extract_feature = extract_feature
+
+    def order(self):
+        """How red the first tile of each batch was."""
+        return json.dumps(self.reds)
 
     def tiles(self):
         return str(self.tiles_encoded)

@@ -36,6 +36,11 @@ def part(data, **extra):
     return {"type": "image_url", "image_url": {"url": url}, **extra}
 
 
+def clip(frames):
+    data = ",".join(base64.b64encode(encoded(frame, "JPEG")).decode() for frame in frames)
+    return {"type": "video_url", "video_url": {"url": f"data:video/jpeg;base64,{data}"}}
+
+
 def embeds(rows):
     torch.save(rows, buffer := io.BytesIO())
     return {"type": "image_embeds", "image_embeds": base64.b64encode(buffer.getvalue()).decode()}

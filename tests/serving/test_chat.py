@@ -133,6 +133,34 @@ def test_a_request_beats_its_preset(server):
     assert [rule("canary", tau=0.9), rule("canary", scope="request")] == ["fixed", "keep"]
 
 
+def test_a_preset_is_named_in_the_response_and_the_metrics(server):
+    def counted():
+        return server.metric("tofu_visual_tokens_out_total", preset="canary")
+
+    before, canary, other = counted(), server.chat(TWO, model="canary"), server.chat(TWO)
+    assert (canary["tofu"]["preset"], other["tofu"]["preset"]) == ("canary", None)
+    assert counted() - before == canary["tofu"]["tokens_out"]
+
+
+@pytest.mark.parametrize("fields", [{"tofu_keep": 0.4}, {"tofu": {"keep": 0.4}}])
+def test_a_setting_beside_the_messages_counts(server, fields):
+    def post(**settings):
+        body = server.body(TWO, tofu=settings) | fields
+        return server.http.post("/v1/chat/completions", json=body).json()
+
+    assert saved(post()) == saved(server.chat(TWO, tofu={"keep": 0.4}))
+    conflict = post(keep=0.5)["error"]
+    assert (conflict["code"], conflict["param"]) == (400, "tofu_keep")
+
+
+def test_transfer_parameters_mean_nothing_without_a_connector(server):
+    assert server.chat(TWO, kv_transfer_params={"x": 1})["tofu"]["rule"] == "cautious"
+
+
+def test_the_rule_in_force_is_logged(server):
+    assert server.log.read_text().count("tofu: the rule is cautious, and the profile is none") == 1
+
+
 def test_caches_hit_for_the_same_setting_only(server):
     def prefix_hit(reply):
         return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
@@ -195,7 +223,8 @@ def test_random_sampling_keeps_tofus_count_and_follows_its_seed(server):
 
 def test_metrics_add_up_to_the_responses(server):
     def read():
-        return {s.name: s.value for s in server.metrics() if set(s.labels) == {"model_name"}}
+        unnamed = {"model_name": "tiny", "preset": ""}
+        return {s.name: s.value for s in server.metrics() if s.labels == unnamed}
 
     before, tenant = read(), cold()
     replies = [server.chat(TWO, tofu={"tau": tau}, **tenant) for tau in (0.8, 0.8, "off")]
@@ -203,6 +232,7 @@ def test_metrics_add_up_to_the_responses(server):
     tokens_in = sum(reply["tofu"]["tokens_in"] for reply in replies)
     tokens_saved = sum(map(saved, replies))
     assert gained["tofu_visual_tokens_in_total"] == tokens_in
+    assert gained["tofu_visual_tokens_encoded_total"] == tokens_in
     assert gained["tofu_visual_tokens_out_total"] == tokens_in - tokens_saved
     # Keys and values × 2 layers × 2 heads × 32 dimensions × 4 bytes.
     assert gained["tofu_kv_bytes_saved_total"] == tokens_saved * 1024

@@ -102,6 +102,22 @@ def test_too_many_tokens_are_refused_before_any_encoding(tight, count, scope, li
     assert tiles(tight) == 0
 
 
+@pytest.mark.parametrize(
+    ("settings", "fields", "cause"),
+    [
+        ({"tau": 1}, {}, "at least"),
+        ({"tau": "cautious"}, {"text": "x" * 500}, "at least"),
+        ({"tau": 0.5}, {"text": "x" * 800}, "at least"),
+        ({"tau": 0.5}, {"min_tokens": 900, "max_tokens": 900}, "at least"),
+        ({"tau": 0.5}, {"logit_bias": {"99999": 1}}, "logit_bias"),
+        ({"tau": 0.5}, {"logprobs": True, "top_logprobs": 500}, "logprobs"),
+    ],
+)
+def test_what_vllm_would_refuse_is_not_encoded(tight, settings, fields, cause):
+    response = tight.post([*map(picture, range(4))], tofu=settings, **fields)
+    assert (response.status_code, cause in response.text, tiles(tight)) == (400, True, 0)
+
+
 def test_the_cache_stays_within_its_size(tight):
     """It holds one fused picture at most, and the processor's cache holds one too."""
     tenant, images = cold(), [*map(picture, range(3))]
@@ -204,9 +220,11 @@ def test_resets_under_load(tight, background):
 def test_waiting_requests_end_when_a_worker_dies(tight, background):
     ask_workers(tight, "misbehave", "death")
     tight.http.post("/pause")
-    pending = [background(fused, tight, [image]) for image in (poisoned_picture(), picture(1))]
-    eventually(lambda: waiting(tight) == 2)
+    pending = []
+    for image in poisoned_picture(), picture(1):
+        pending.append(background(fused, tight, [image]))
+        eventually(lambda: waiting(tight) == len(pending))
     tight.http.post("/resume")
     doomed = pending[0].result(timeout=60)
     assert doomed.status_code >= 500
-    pending[1].result(timeout=60)
+    assert pending[1].result(timeout=60).status_code >= 500

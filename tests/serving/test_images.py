@@ -3,7 +3,7 @@
 import pytest
 from PIL import Image
 
-from tests.serving.support import cached, cold, encoded, logprobs, part, picture, same
+from tests.serving.support import cached, clip, cold, encoded, logprobs, part, picture, same
 
 pytestmark = pytest.mark.serving
 
@@ -56,6 +56,12 @@ def test_images_that_differ_only_in_transparency(server):
     assert logprobs(faint) != same(opaque)
 
 
+def test_the_most_repetitive_input_saves_what_the_floor_allows(server):
+    for media in Image.new("RGB", (640, 480), "white"), clip([picture(1, (64, 64))] * 16):
+        tofu = server.chat([media])["tofu"]
+        assert 0.5 <= tofu["tokens_out"] / tofu["tokens_in"] <= 0.53
+
+
 def test_the_same_image_twice(server):
     twice = [picture(3)] * 2
     first, second = server.chat(twice, tofu={"tau": 0.99}, **cold())["tofu"]["images"]
@@ -96,6 +102,17 @@ def test_a_reused_uuid_means_the_picture_that_was_sent(server, tau, salts):
     assert logprobs(new) != same(old)
     assert logprobs(ask(by_uuid(name), salts[1])) == same(new)
     assert logprobs(ask(by_uuid(name), salts[0])) == same(new if salts[0] == salts[1] else old)
+
+
+def test_a_clips_uuid_remembers_each_sampling(server):
+    def tokens(media, frames):
+        sampling = {"media_io_kwargs": {"video": {"num_frames": frames}}}
+        return server.chat([media | {"uuid": "film"}], **sampling)["tofu"]["tokens_in"]
+
+    film = clip([picture(seed, (64, 64)) for seed in range(8)])
+    few, many = tokens(film, 2), tokens(film, 4)
+    alone = {"type": "video_url", "video_url": None}
+    assert (tokens(alone, 2), tokens(alone, 4)) == (few, many) == (few, 2 * few)
 
 
 @pytest.mark.parametrize("salt", ["someone else", None])

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
+from vllm_tofu.profiles.format import load_profile
 
 from tests.checkpoints import checkpoint
 from tests.server import PICTURES, serve
@@ -15,7 +16,6 @@ from tests.serving.support import cold, embeds, logprobs, picture, same, saved
 from vllm_tofu import fuse
 from vllm_tofu.fusion.importance import Importance
 from vllm_tofu.fusion.reference import fuse_reference
-from vllm_tofu.profile import load_profile
 
 pytestmark = pytest.mark.serving
 POSITIONS = 1024
@@ -130,7 +130,21 @@ def test_an_answer_ends_where_the_positions_do(profiled, rows):
     assert fused["usage"]["completion_tokens"] == stock["usage"]["completion_tokens"]
 
 
-@pytest.mark.parametrize("settings", [{"keep": 0.4}, {"budget": 3}])
+@pytest.mark.parametrize("padding", [560, 600, 640])
+@pytest.mark.parametrize("length", [{"min_tokens": 300}, {"ignore_eos": True}])
+def test_gaps_close_for_an_answer_of_a_stated_length(profiled, rows, padding, length):
+    reply = profiled.chat([embeds(rows)], "x" * padding, max_tokens=300, **length)
+    assert reply["usage"]["completion_tokens"] == 300
+
+
+@pytest.mark.parametrize("settings", [{"budget": 3}, {"keep": 0.05}, {"scope": "request"}])
+def test_the_profiles_floor_holds_for_each_image(profiled, path, settings):
+    images = profiled.chat([PICTURES[0]] * 2, tofu=settings)["tofu"]["images"]
+    least = min(image["tokens_out"] / image["tokens_in"] for image in images)
+    assert 0 < load_profile(path).min_keep <= least < 0.25
+
+
+@pytest.mark.parametrize("settings", [{"keep": 0.4}, {"budget": 20}])
 def test_searches_reach_their_target(profiled, settings):
     tofu = profiled.chat(PICTURES[:1], tofu=settings)["tofu"]
     target = settings.get("budget") or 0.4 * tofu["tokens_in"]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.server import PICTURES
-from tests.serving.support import cold, embeds, events, logprobs, same, saved
+from tests.serving.support import cold, embeds, events, eventually, logprobs, same, saved
 from vllm_tofu import fuse
 from vllm_tofu.measure.client import data_url
 
@@ -60,19 +60,33 @@ def test_tools_and_structured_output(server, plain):
     assert saved(structured) == saved(called) == saved(plain)
 
 
+@pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("stream", [False, True])
-def test_responses(server, plain, tokens_counted, stream):
+def test_responses(server, plain, tokens_counted, stream, background):
     content = [
         {"type": "input_image", "image_url": data_url(ONE[0]), "detail": "auto"},
         {"type": "input_text", "text": "Describe."},
     ]
     body = {"model": server.model, "input": [{"role": "user", "content": content}]}
-    body |= {"max_output_tokens": 16, "vllm_xargs": XARGS, "stream": stream}
-    response = server.http.post("/v1/responses", json=body)
+    body |= {"max_output_tokens": 16, "vllm_xargs": XARGS, "cache_salt": cold()["cache_salt"]}
+    response = server.http.post(
+        "/v1/responses", json=body | {"stream": stream, "background": background}
+    )
     assert response.status_code == 200, response.text
-    reply = events(response)[-1]["response"] if stream else response.json()
-    assert reply["usage"]["input_tokens"] == plain["usage"]["prompt_tokens"]
-    assert tokens_counted() == reply["tofu"]["tokens_out"] == plain["tofu"]["tokens_out"]
+    sent = (
+        [e["response"] for e in events(response) if "response" in e]
+        if stream
+        else [response.json()]
+    )
+
+    def finished():
+        stored = server.http.get(f"/v1/responses/{sent[0]['id']}").json()
+        return stored["usage"] and stored
+
+    stored = eventually(finished)
+    assert stored["usage"]["input_tokens"] == plain["usage"]["prompt_tokens"]
+    assert [reply["tofu"] for reply in sent] == [stored["tofu"]] * len(sent)
+    assert tokens_counted() == stored["tofu"]["tokens_out"] == plain["tofu"]["tokens_out"]
 
 
 def anthropic_body(server):
@@ -86,7 +100,8 @@ def anthropic_body(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_anthropic_messages(server, plain, tokens_counted, stream):
-    body = anthropic_body(server) | {"max_tokens": 4, "vllm_xargs": XARGS, "stream": stream}
+    settings = XARGS if stream else {"vllm_xargs": XARGS}
+    body = anthropic_body(server) | {"max_tokens": 4, "stream": stream} | settings
     response = server.http.post("/v1/messages", json=body)
     assert response.status_code == 200, response.text
     usage = (events(response)[0]["message"] if stream else response.json())["usage"]

@@ -13,7 +13,9 @@ from tests.server import PICTURES, serve, vllm_command
 from tests.serving.support import at_once, cached, cold, logprobs, same, saved
 
 pytestmark = [pytest.mark.serving, pytest.mark.slow]
-SETTINGS = [{"tau": 1}, {"tau": 0.8}, {"keep": 0.4, "scope": "request"}, {"tau": "off"}]
+SETTINGS = [{"tau": 1}, {"tau": 0.8}, {"keep": 0.4, "scope": "request"}]
+# The matrix holds the single engine to the oracle, with the gaps that the next two keep.
+SETTINGS += [{}, {"tau": 0.8, "positions": "keep"}, {"tau": "off"}]
 IMAGES = PICTURES[:4]
 
 
@@ -65,7 +67,7 @@ def test_data_parallel_behind_two_api_servers(expected):
         for _ in range(4):
             replies += at_once(on_a_new_connection, range(8))
         one_copy = replies[-1]["tofu"]["tokens_out"] * 128 * 4
-        held = sum(r["tofu"]["tokens_out"] for r in replies[:3]) * 128 * 4
+        held = sum(r["tofu"]["tokens_out"] for r in replies[:5]) * 128 * 4
         assert server.metric("tofu_cache_bytes") > held + 2 * one_copy  # Both have served.
         assert server.metric("tofu_requests_total") == len(replies)
         assert server.metric("tofu_visual_tokens_out_total") == sum(

@@ -13,11 +13,22 @@ from urllib.parse import urlsplit
 
 import openai
 from PIL import Image, ImageFile
-from pydantic import BaseModel, HttpUrl
+from pydantic import HttpUrl
 
 from vllm_tofu.errors import TofuError
 from vllm_tofu.measure.jsonl import Json
+from vllm_tofu.measure.replies import Reply, from_chat, from_responses
+from vllm_tofu.measure.responses import is_responses
 
+CHAT, RESPONSES = "v1/chat/completions", "v1/responses"
+VIDEO_TYPES = {
+    ".avi": "video/x-msvideo",
+    ".m4v": "video/mp4",
+    ".mkv": "video/x-matroska",
+    ".mov": "video/quicktime",
+    ".mp4": "video/mp4",
+    ".webm": "video/webm",
+}
 RETRIES = 4
 """After 429, 5xx or a dropped connection, with pauses that double from half a second."""
 Part = str | Path | Image.Image
@@ -29,32 +40,6 @@ class RequestFailed(TofuError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
-
-
-class ImageSavings(BaseModel):
-    cached: bool = False
-
-
-class Savings(BaseModel):
-    """A response's `tofu` object."""
-
-    rule: str = ""
-    tokens_in: int
-    tokens_out: int
-    tokens_encoded: int | None = None
-    encode_ms: float = 0
-    fuse_ms: float = 0
-    images: list[ImageSavings] = []
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    seconds: float
-    """Of the try that succeeded, without earlier ones or the pauses between them."""
-    prompt_tokens: int
-    completion_tokens: int
-    tofu: Savings | None
 
 
 @contextmanager
@@ -80,17 +65,23 @@ def data_url(image: Path | Image.Image, unique: bool = False) -> str:
         kind, data = "image/png", buffer.getvalue()
     if unique:
         data += os.urandom(16)
+    return inline(kind or "image/png", data)
+
+
+def inline(kind: str, data: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(data).decode()}"
 
 
 def user_message(parts: Iterable[Part], unique: bool = False) -> Json:
-    content = [
-        {"type": "text", "text": part}
-        if isinstance(part, str)
-        else {"type": "image_url", "image_url": {"url": data_url(part, unique)}}
-        for part in parts
-    ]
-    return {"role": "user", "content": content}
+    return {"role": "user", "content": [_content_part(part, unique) for part in parts]}
+
+
+def _content_part(part: Part, unique: bool) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if isinstance(part, Path) and (kind := VIDEO_TYPES.get(part.suffix.lower())):
+        return {"type": "video_url", "video_url": {"url": inline(kind, part.read_bytes())}}
+    return {"type": "image_url", "image_url": {"url": data_url(part, unique)}}
 
 
 @dataclass
@@ -126,32 +117,31 @@ class Client:
                 except json.JSONDecodeError:
                     raise RequestFailed("the stream holds an event that is not JSON") from None
 
-    async def chat(self, messages: list[Json], **body: object) -> Reply:
-        """One greedy completion. `body` adds to, or replaces, the request's fields."""
-        with self._failing():
-            response = await self.api.chat.completions.with_raw_response.create(
-                model=self.model,
-                messages=[],
-                temperature=0,
-                extra_body={"messages": messages, **body},
-            )
-        with expecting("a chat completion"):
-            result = json.loads(response.text)
-            usage = result.get("usage") or {}
-            return Reply(
-                text=result["choices"][0]["message"]["content"] or "",
-                seconds=response.elapsed.total_seconds(),
-                prompt_tokens=usage.get("prompt_tokens", 0),
-                completion_tokens=usage.get("completion_tokens", 0),
-                tofu=Savings.model_validate(result["tofu"]) if "tofu" in result else None,
-            )
+    async def post_json(self, path: str, body: Json) -> Json:
+        response = await self.post(path, json.dumps(body).encode())
+        with expecting("JSON"):
+            return json.loads(response)
 
-    async def count_tokens(self, messages: list[Json], **body: object) -> int:
+    async def answer(self, body: Json) -> Reply:
+        """Sends a chat or Responses body as it is."""
+        responses, chat = self.api.responses, self.api.chat.completions
+        with self._failing(), expecting("an answer"):
+            if is_responses(body):
+                made = await responses.with_raw_response.create(extra_body=body)
+                return from_responses(json.loads(made.text), made.elapsed.total_seconds())
+            said = await chat.with_raw_response.create(model="", messages=[], extra_body=body)
+            return from_chat(json.loads(said.text), said.elapsed.total_seconds())
+
+    async def count_tokens(self, chat: Json) -> int:
         """The length of the prompt before fusion."""
-        request = json.dumps({"model": self.model, "messages": messages, **body}).encode()
-        response = await self.post("tokenize", request)
+        response = await self.post_json("tokenize", chat | {"model": self.model})
         with expecting("a token count"):
-            return int(json.loads(response)["count"])
+            return int(response["count"])
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        response = await self.post_json("detokenize", {"model": self.model, "tokens": tokens})
+        with expecting("a text"):
+            return str(response["prompt"])
 
     async def first_model(self) -> str:
         response = await self.get("v1/models")

@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean
 
+import numpy as np
 from pydantic import BaseModel
 
 Z = NormalDist().inv_cdf(0.975)
+DRAWS = 2000
+FEW = 20
+"""Fewer values than this say too little about how large the next could be."""
 
 
 class Interval(BaseModel):
@@ -54,4 +58,24 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
         fmean(each.centre for each in estimates),
         fmean(each.variance for each in estimates) / len(estimates),
         estimates[0].floor,
+    )
+
+
+def mean_of_chances(groups: Sequence[Sequence[float]]) -> Interval:
+    """Of values from 0 to 1. Each group has the same weight.
+
+    Most such values are near 0 and a few are large, so the normal interval ends too low. This is
+    a Bayesian bootstrap with one unseen value more: 0 for the lower end, and for the upper end
+    twice the largest seen, or 1 if there are few.
+    """
+    random = np.random.default_rng(0)
+    lows, highs = [], []
+    for values in groups:
+        weights = random.dirichlet(np.ones(len(values) + 1), DRAWS)
+        lows.append(weights @ [*values, 0])
+        highs.append(weights @ [*values, min(1, 2 * max(values)) if len(values) >= FEW else 1])
+    return Interval(
+        value=round(fmean(map(fmean, groups)), 5),
+        low=round(float(np.quantile(np.mean(lows, axis=0), 0.025)), 5),
+        high=round(float(np.quantile(np.mean(highs, axis=0), 0.975)), 5),
     )

@@ -33,7 +33,7 @@ class WrittenNumber(float):
         return self.text
 
 
-def parse_json(text: str) -> object:
+def parse_json(text: str) -> Any:
     return json.loads(text, parse_float=WrittenNumber)
 
 
@@ -78,10 +78,10 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def read_objects(path: Path) -> Iterator[tuple[int, Json]]:
     for number, line in read_lines(path):
+        if not line.lstrip().startswith("{"):
+            raise TofuError(f"{path}:{number}: each line must be one JSON object")
         with blaming(f"{path}:{number}"):
             record = parse_json(line)
-        if not isinstance(record, dict):
-            raise TofuError(f"{path}:{number}: each line must be one JSON object")
         yield number, record
 
 

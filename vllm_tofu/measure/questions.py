@@ -1,58 +1,57 @@
-"""What to ask a model: a JSONL file of questions, or a folder of images."""
+"""Questions about files: from a JSONL or CSV file, or one for each file of a folder."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from vllm_tofu.errors import TofuError
-from vllm_tofu.measure import scoring as rules
-from vllm_tofu.measure.journal import digest
+from vllm_tofu.measure.client import VIDEO_TYPES
+from vllm_tofu.measure.expected import Expected
 from vllm_tofu.measure.jsonl import Json, blaming, read_objects
-from vllm_tofu.measure.numerals import numbers_in
+from vllm_tofu.measure.sampling import sample as sample
+from vllm_tofu.measure.spreadsheet import is_spreadsheet, read_rows
 from vllm_tofu.measure.terminal import notify
 
 IMAGE_MARK = "<image>"
-IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+IMAGE_SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+SUFFIXES = {*IMAGE_SUFFIXES, *VIDEO_TYPES, ".pdf"}
+MAX_PATH_CHARS = 1024  # A data URL in a path's place must not be printed whole.
 DEFAULT_PROMPT = "Describe this image briefly, and quote any text in it."
-JUDGE = "judge"
-"""The `scoring` of an answer that only an LLM can compare with a reply."""
 
 
-class Question(BaseModel):
+class Question(Expected):
     """One line of a questions file. Once loaded, `images` can be opened from anywhere."""
 
-    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
+    model_config = ConfigDict(coerce_numbers_to_str=True)
 
     id: str = Field(min_length=1)
     task: str = "default"
-    images: tuple[Path, ...] = Field(min_length=1)
+    images: tuple[Path, ...]
     question: str
-    answer: str | None = None
-    scoring: str = "exact"
+    system: str | None = None
 
-    @field_validator("id", "task", "question", "answer", mode="before")
+    @field_validator("id", "task", "question", mode="before")
     @classmethod
     def _as_written(cls, value: object) -> object:
         return str(value) if isinstance(value, float) else value
 
-    @field_validator("answer")
+    @field_validator("images", mode="before")
     @classmethod
-    def _blank_is_absent(cls, answer: str | None) -> str | None:
-        return answer if answer and answer.strip() else None
+    def _as_paths(cls, value: object) -> object:
+        names = [value] if isinstance(value, str) else value
+        if not names:
+            raise ValueError("name at least one file")
+        if not isinstance(names, list):
+            return names
+        return [name.replace("\\", "/") if isinstance(name, str) else name for name in names]
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.scoring not in (known := [*rules.RULES, JUDGE]):
-            raise ValueError(f"scoring is {self.scoring!r}; use one of {', '.join(known)}")
+    def _check_marks(self) -> Self:
         if (marks := self.question.count(IMAGE_MARK)) not in (0, len(self.images)):
             raise ValueError(f"{marks} {IMAGE_MARK} marks for {len(self.images)} images")
-        # Such an answer would make every reply right.
-        needed = {"digits": numbers_in, "letter": rules.chosen_letter}.get(self.scoring)
-        if self.answer and needed and not needed(self.answer):
-            raise ValueError(f"the answer has no {self.scoring} to score by")
         return self
 
     def parts(self) -> list[str | Path]:
@@ -65,27 +64,27 @@ class Question(BaseModel):
             parts += [image, text]
         return [part for part in parts if part != ""]
 
-    def is_right(self, reply: str) -> bool | None:
-        """None where no rule applies: there is no answer, or only a judge can tell."""
-        if self.answer is None or self.scoring == JUDGE:
-            return None
-        return rules.RULES[self.scoring](reply, self.answer)
-
 
 def load_questions(source: Path, prompt: str = DEFAULT_PROMPT) -> list[Question]:
-    """Reads a JSONL file, or asks `prompt` about each image under a folder."""
-    if not source.is_dir():
-        return collect(_parsed(read_objects(source), source), source.parent, source)
-    names = sorted(path.relative_to(source) for path in source.rglob("*"))
-    images = [
-        name
-        for name in names
-        if name.suffix.lower() in IMAGE_SUFFIXES
-        and not any(part.startswith(".") for part in name.parts)
-    ]
-    if not images:
-        raise TofuError(f"{source}: no images ({', '.join(sorted(IMAGE_SUFFIXES))})")
-    return [Question(id=n.as_posix(), images=(source / n,), question=prompt) for n in images]
+    """Reads a JSONL or CSV file, or asks `prompt` about each file under a folder."""
+    if source.is_dir():
+        return [
+            Question(id=name.as_posix(), images=(source / name,), question=prompt)
+            for name in _usable_files(source)
+        ]
+    records = read_rows(source) if is_spreadsheet(source) else read_objects(source)
+    return collect(_parsed(records, source), source.parent, source)
+
+
+def _usable_files(folder: Path) -> list[Path]:
+    names = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
+    if not (usable := [name for name in names if name.suffix.lower() in SUFFIXES]):
+        raise TofuError(f"{folder}: no images, videos or PDFs ({', '.join(sorted(SUFFIXES))})")
+    kinds = Counter(name.suffix.lower() or "with no suffix" for name in names)
+    if others := [f"{count} {kind}" for kind, count in kinds.items() if kind not in SUFFIXES]:
+        notify(f"{folder}: files passed over: {', '.join(others):.400}")
+    return usable
 
 
 def _parsed(records: Iterable[tuple[int, Json]], source: Path) -> Iterator[tuple[str, Question]]:
@@ -94,12 +93,14 @@ def _parsed(records: Iterable[tuple[int, Json]], source: Path) -> Iterator[tuple
         place = f"{source}:{number}"
         fields: Json = {}
         for key, value in record.items():
-            if (name := key.strip().lower()) not in Question.model_fields:
+            name = key.strip().lower()
+            name = "images" if name == "image" else name
+            if name not in Question.model_fields:
                 unused[key] = None
-            elif fields.setdefault(name, value) != value:
+            elif value is not None and fields.setdefault(name, value) != value:
                 raise TofuError(f"{place}: {name} is given twice")
         with blaming(place):
-            question = Question.model_validate(fields)
+            question = Question.model_validate({"id": f"line-{number}"} | fields)
         yield place, question
     if unused:
         notify(f"{source}: not used: {', '.join(f'{key!r:.40}' for key in unused):.400}")
@@ -110,21 +111,12 @@ def collect(placed: Iterable[tuple[str, Question]], images: Path, source: Path) 
     questions: dict[str, Question] = {}
     for place, question in placed:
         if question.id in questions:
-            raise TofuError(f"{place}: the id {question.id!r} is used twice")
+            raise TofuError(f"{place}: the id {question.id!r:.80} is used twice")
         paths = tuple(images / image for image in question.images)
         for path in paths:
-            if not path.is_file():
-                raise TofuError(f"{place}: no image file {str(path)!r}")
+            if len(str(path)) > MAX_PATH_CHARS or not path.is_file():
+                raise TofuError(f"{place}: no image file {str(path)!r:.200}")
         questions[question.id] = question.model_copy(update={"images": paths})
     if not questions:
         raise TofuError(f"{source}: no questions")
     return list(questions.values())
-
-
-def sample(questions: list[Question], per_task: int) -> list[Question]:
-    """A fixed pseudo-random choice, which every larger `per_task` contains."""
-    chosen: dict[str, set[str]] = defaultdict(set)
-    for question in sorted(questions, key=lambda question: digest(question.id)):
-        if len(chosen[question.task]) < per_task:
-            chosen[question.task].add(question.id)
-    return [question for question in questions if question.id in chosen[question.task]]

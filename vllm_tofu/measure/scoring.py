@@ -5,10 +5,12 @@ import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 
-from vllm_tofu.measure.numerals import numbers_in
+from vllm_tofu.measure.fields import json_fields
+from vllm_tofu.measure.numerals import numbers_in, without_idle_zeros
 
 RELAXED_TOLERANCE = Decimal("0.05")
 _NUMBER = re.compile(r"[-+]?((\d{1,3}(,\d{3})+|\d+)(\.\d*)?|\.\d+)")
+_DECIMAL_COMMA = re.compile(r"^([-+]?\d+),(\d{1,2})$")
 _GAP_IN_A_NUMBER = re.compile(r"(?<=\d)[\s'’-](?=\d{3})")
 
 # A letter on its own: no part of a word or of "e.g.", and not "a" or "I" before a word.
@@ -32,6 +34,7 @@ def exact(reply: str, answer: str) -> bool:
 def relaxed(reply: str, answer: str) -> bool:
     """ChartQA's rule: a number within 5 %, else equal text. `%` is ignored."""
     texts = [normalise(text.replace("%", "")) for text in (reply, answer)]
+    texts = [_DECIMAL_COMMA.sub(r"\1.\2", text) for text in texts]
     if not all(_NUMBER.fullmatch(text) for text in texts):
         return texts[0] == texts[1]
     got, wanted = (Decimal(text.replace(",", "")) for text in texts)
@@ -40,12 +43,20 @@ def relaxed(reply: str, answer: str) -> bool:
 
 def digits(reply: str, answer: str) -> bool:
     """The answer's numbers stand in the reply, each whole, and one after the other."""
-    return any(wanted in found for wanted in _spellings(answer) for found in _spellings(reply))
+    found = _readings(reply)
+    # A spreadsheet saves the answer 9.60 as 9.6.
+    found += [list(map(without_idle_zeros, numbers)) for numbers in found]
+    return any(
+        numbers[start : start + len(wanted)] == wanted
+        for wanted in _readings(answer)
+        for numbers in found
+        for start in range(len(numbers))
+    )
 
 
-def _spellings(text: str) -> set[str]:
-    """The text's numbers between spaces. `555 1234` may be one number or two."""
-    return {f" {' '.join(numbers_in(each))} " for each in (text, _GAP_IN_A_NUMBER.sub("", text))}
+def _readings(text: str) -> list[list[str]]:
+    """`555 1234` may be one number or two."""
+    return [numbers_in(text), numbers_in(_GAP_IN_A_NUMBER.sub("", text))]
 
 
 def chosen_letter(text: str) -> str:
@@ -61,6 +72,22 @@ def letter(reply: str, answer: str) -> bool:
     return chosen_letter(reply) == chosen_letter(answer)
 
 
+def same_fields(reply: str, answer: str) -> bool:
+    """The same JSON, in any order of keys. Case and spacing do not count."""
+    got, wanted = json_fields(reply) or {}, json_fields(answer) or {}
+    return got.keys() == wanted.keys() and all(exact(got[path], wanted[path]) for path in wanted)
+
+
 RULES: dict[str, Callable[[str, str], bool]] = {
-    rule.__name__: rule for rule in (exact, relaxed, digits, letter)
+    "exact": exact,
+    "relaxed": relaxed,
+    "digits": digits,
+    "letter": letter,
+    "json": same_fields,
 }
+NEEDS: dict[str, Callable[[str], object]] = {
+    "digits": numbers_in,
+    "letter": chosen_letter,
+    "json": json_fields,
+}
+"""What a rule must find in an answer. Without it, the wrong replies would be right."""

@@ -7,6 +7,8 @@ from vllm_tofu.errors import TofuError
 Value = str | int | float
 Setting = dict[str, Value]
 STOCK = "tau=off"
+PRESET = "preset"
+"""The key whose value is a served name, which a request sends as its `model`."""
 
 
 def parse_setting(text: str) -> Setting:
@@ -17,7 +19,7 @@ def parse_setting(text: str) -> Setting:
         key = key or "tau"
         if not value or key in setting:
             raise TofuError(f"setting {text!r}: write KEY=VALUE,... with each key once")
-        setting[key] = _typed(value)
+        setting[key] = value if key == PRESET else _typed(value)
     return setting
 
 
@@ -29,10 +31,15 @@ def _typed(value: str) -> Value:
     return value
 
 
+def stock_setting(preset: str | None) -> Setting:
+    """How to ask for stock: by a preset's name, where requests may not set `tau`."""
+    return {PRESET: preset} if preset else parse_setting(STOCK)
+
+
 def format_setting(setting: Setting) -> str:
     return ",".join(f"{key}={value}" for key, value in setting.items())
 
 
 def as_xargs(setting: Setting) -> Setting:
     """The setting as a request's `vllm_xargs`."""
-    return {f"tofu_{key}": value for key, value in setting.items()}
+    return {f"tofu_{key}": value for key, value in setting.items() if key != PRESET}

@@ -19,10 +19,18 @@ async def ask_json(
     client: Client, instructions: str, data: dict[str, str], shape: type[Shape], max_tokens: int
 ) -> Shape:
     schema = {"name": shape.__name__, "strict": True, "schema": shape.model_json_schema()}
-    reply = await client.chat(
-        [{"role": "system", "content": instructions}, {"role": "user", "content": quoted(data)}],
-        response_format={"type": "json_schema", "json_schema": schema},
-        max_tokens=max_tokens,
+    messages = [
+        {"role": "system", "content": instructions},
+        {"role": "user", "content": quoted(data)},
+    ]
+    reply = await client.answer(
+        {
+            "model": client.model,
+            "messages": messages,
+            "temperature": 0,
+            "response_format": {"type": "json_schema", "json_schema": schema},
+            "max_tokens": max_tokens,
+        }
     )
     try:
         return shape.model_validate_json(reply.text)

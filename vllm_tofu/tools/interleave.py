@@ -6,8 +6,9 @@ from pathlib import Path
 from pydantic import BaseModel, Field, InstanceOf, TypeAdapter
 
 from vllm_tofu.errors import TofuError
+from vllm_tofu.measure.expected import JUDGE
 from vllm_tofu.measure.jsonl import WrittenNumber, blaming, parse_json
-from vllm_tofu.measure.questions import JUDGE, Question, collect
+from vllm_tofu.measure.questions import Question, collect
 
 INDEX = "multi_image_in_domain.json"
 MAX_INDEX_BYTES = 1 << 28

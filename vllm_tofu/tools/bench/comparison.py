@@ -1,6 +1,6 @@
 """The same requests under stock and under each setting, alone and under load."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -10,14 +10,17 @@ import numpy as np
 from pydantic import BaseModel
 
 from vllm_tofu.errors import TofuError
-from vllm_tofu.measure.client import Client, Part, RequestFailed
+from vllm_tofu.measure.attachments import attachments
+from vllm_tofu.measure.checks import check_savings, setting_failed
+from vllm_tofu.measure.client import Client, RequestFailed
 from vllm_tofu.measure.journal import Stored
-from vllm_tofu.measure.questions import Question
-from vllm_tofu.measure.setting import STOCK, format_setting, parse_setting
+from vllm_tofu.measure.jsonl import Json
+from vllm_tofu.measure.queries import Query
+from vllm_tofu.measure.setting import STOCK, Setting, format_setting, parse_setting
 from vllm_tofu.tools.bench.rounds import Spread, interleave
-from vllm_tofu.tools.bench.timing import Timing, chat, send_all, wall_time
+from vllm_tofu.tools.bench.timing import Timing, send_all, streamed, wall_time
 
-Parts = Sequence[Part]
+ReadBody = Callable[[], Json]
 
 
 class Load(BaseModel):
@@ -25,12 +28,14 @@ class Load(BaseModel):
     requests: int
     concurrency: int
     max_tokens: int
+    devices: int = 1
 
 
 @dataclass(frozen=True)
 class Round:
     alone: Timing
     loaded: list[Timing]
+    devices: int = 1
 
 
 class Figure(BaseModel):
@@ -43,7 +48,8 @@ class Side(BaseModel):
     setting: str
     visual_tokens_in: float
     visual_tokens_out: float
-    """Like `visual_tokens_in`, the mean of a request."""
+    visual_tokens_encoded: float | None = None
+    """All three are the mean of a request."""
     figures: dict[str, Figure]
 
 
@@ -72,6 +78,9 @@ def gaps(timings: Sequence[Timing]) -> list[float]:
 MEASURES = {
     "first_token_alone": Measure("first token alone, s", lambda r: r.alone.first_token),
     "throughput": Measure("requests a second", lambda r: len(r.loaded) / wall_time(r.loaded), True),
+    "device_seconds": Measure(
+        "device-seconds for 1,000", lambda r: 1000 * r.devices * wall_time(r.loaded) / len(r.loaded)
+    ),
     "first_token_p50": Measure(
         "first token p50, s", lambda r: median(t.first_token for t in r.loaded)
     ),
@@ -80,43 +89,52 @@ MEASURES = {
 }
 
 
-def group_images(questions: Sequence[Question], size: int) -> list[Parts]:
-    """From a folder's questions, one prompt for each, with `size` different images."""
-    if size > len(questions):
+def group_images(queries: Sequence[Query], size: int) -> list[ReadBody]:
+    """From a folder's queries, one body for each, with `size` different images."""
+    if size > len(queries):
         # A repeat within a request is encoded only once, which would flatter both sides.
-        raise TofuError(f"{size} images a request need as many files; there are {len(questions)}")
-    images = [question.images[0] for question in questions]
-    return [
-        [*(images[(start + step) % len(images)] for step in range(size)), question.question]
-        for start, question in enumerate(questions)
-    ]
+        raise TofuError(f"{size} images a request need as many files; there are {len(queries)}")
+
+    def body(start: int) -> Json:
+        group = [queries[(start + step) % len(queries)] for step in range(size)]
+        images = [image.part for query in group for image in attachments(query.body())]
+        text = {"type": "text", "text": group[0].text}
+        return {"messages": [{"role": "user", "content": [*images, text]}]}
+
+    return [partial(body, start) for start in range(len(queries))]
+
+
+def labelled(texts: Iterable[str], stock: Setting) -> dict[str, Setting]:
+    """Stock, then each setting once."""
+    settings = {STOCK: stock}
+    for setting in map(parse_setting, texts):
+        settings.setdefault(format_setting(setting), setting)
+    return settings
 
 
 async def compare(
-    client: Client, prompts: Sequence[Parts], settings: Sequence[str], load: Load
+    client: Client, bodies: Sequence[ReadBody], settings: Mapping[str, Setting], load: Load
 ) -> Speeds:
-    labels = list(dict.fromkeys(format_setting(parse_setting(s)) for s in (STOCK, *settings)))
-
     async def run(label: str, first: int, count: int) -> list[Timing]:
-        chosen = (prompts[index % len(prompts)] for index in range(first, first + count))
-        requests = [chat(client, each, parse_setting(label), load.max_tokens) for each in chosen]
+        chosen = (bodies[index % len(bodies)]() for index in range(first, first + count))
+        requests = [streamed(client, body, settings[label], load.max_tokens) for body in chosen]
         try:
             timings = await send_all(client, requests, load.concurrency)
         except RequestFailed as error:
-            raise TofuError(f"a request with {label} failed: {error}") from None
-        if not all(timing.visual_tokens_in for timing in timings):
-            raise TofuError("the response has no `tofu` object; start vLLM with --plugin tofu")
+            raise setting_failed(label, error) from None
+        for timing in timings:
+            check_savings(timing.tofu, label)
         return timings
 
     async def one_round(label: str, number: int) -> Round:
         first = number * (load.requests + 1)
         [alone] = await run(label, first, 1)
-        return Round(alone, await run(label, first + 1, load.requests))
+        return Round(alone, await run(label, first + 1, load.requests), load.devices)
 
-    await interleave("Warming up", {label: partial(run, label, count=1) for label in labels}, 1)
-    sides = {label: partial(one_round, label) for label in labels}
+    await interleave("Warming up", {label: partial(run, label, count=1) for label in settings}, 1)
+    sides = {label: partial(one_round, label) for label in settings}
     rounds = await interleave("Timing", sides, load.rounds)
-    summaries = [summarise(label, rounds[label], rounds[STOCK]) for label in labels]
+    summaries = [summarise(label, rounds[label], rounds[STOCK]) for label in settings]
     return Speeds(model=client.model, load=load, sides=summaries)
 
 
@@ -129,10 +147,12 @@ def summarise(setting: str, rounds: Sequence[Round], stock: Sequence[Round]) -> 
         ours, theirs = ([measure.of(each) for each in side] for side in (rounds, stock))
         pair = (ours, theirs) if measure.more_is_better else (theirs, ours)
         figures[key] = Figure(value=Spread.of(ours), gain=Spread.of_ratios(*pair))
-    timings = [timing for each in rounds for timing in each.loaded]
+    savings = [timing.tofu for each in rounds for timing in each.loaded if timing.tofu]
+    encoded = [tofu.tokens_encoded for tofu in savings if tofu.tokens_encoded is not None]
     return Side(
         setting=setting,
-        visual_tokens_in=fmean(timing.visual_tokens_in for timing in timings),
-        visual_tokens_out=fmean(timing.visual_tokens_out for timing in timings),
+        visual_tokens_in=fmean(tofu.tokens_in for tofu in savings),
+        visual_tokens_out=fmean(tofu.tokens_out for tofu in savings),
+        visual_tokens_encoded=fmean(encoded) if encoded else None,
         figures=figures,
     )

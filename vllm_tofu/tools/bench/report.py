@@ -22,6 +22,10 @@ def heading(results: Speeds) -> str:
     )
 
 
+def interval_kind(results: Speeds) -> str:
+    return results.sides[0].figures["throughput"].gain.kind
+
+
 def saved(side: Side) -> float:
     return 1 - side.visual_tokens_out / side.visual_tokens_in
 
@@ -31,10 +35,13 @@ def show(results: Speeds, console: Console) -> None:
     stock, *others = results.sides
     console.print(Text(heading(results)))
     for side in others:
-        titles = ("stock", printable(side.setting), "times better [95 %]")
+        titles = ("stock", printable(side.setting), f"times better [{interval_kind(results)}]")
         table = Table("", *(Column(Text(t), justify="right") for t in titles), box=box.SIMPLE_HEAD)
         tokens = (f"{each.visual_tokens_out:.0f}" for each in (stock, side))
         table.add_row("visual tokens a request", *tokens, f"{saved(side):.1%} saved")
+        if (encoded := side.visual_tokens_encoded) is not None:
+            spared = f"{1 - encoded / side.visual_tokens_in:.1%} saved"
+            table.add_row("encoded", f"{stock.visual_tokens_in:.0f}", f"{encoded:.0f}", spared)
         for key, figure in side.figures.items():
             values = (f"{each.figures[key].value.median:.3f}" for each in (stock, side))
             table.add_row(MEASURES[key].title, *values, Text(f"{figure.gain:.2f}"))
@@ -47,7 +54,8 @@ def draw(results: Speeds, path: Path) -> None:
     keys = [key for key in MEASURES if all(key in side.figures for side in sides)]
     figure = Figure(figsize=(2.3 * len(keys) + 2, 1.7 + 0.45 * len(sides)), layout="constrained")
     figure.suptitle(heading(results), fontsize=10)
-    figure.supxlabel("median of the rounds, its 95 % interval, and times better", fontsize=9)
+    caption = f"median of the rounds [{interval_kind(results)}], and times better"
+    figure.supxlabel(caption, fontsize=9)
     labels = [f"{printable(name(side.setting))}\n{saved(side):.0%} saved" for side in sides]
     for key, axes in zip(keys, figure.subplots(1, len(keys), sharey=True), strict=True):
         for row, side in enumerate(sides):

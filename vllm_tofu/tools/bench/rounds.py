@@ -1,31 +1,46 @@
 """Interleaved rounds, so that a drift in the machine's speed weighs on every side alike."""
 
+import math
+import statistics
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Self, TypeVar
 
-import numpy as np
 from pydantic import BaseModel
 
 from vllm_tofu.measure.workers import progress_bar
 
 Result = TypeVar("Result")
-RESAMPLES = 2000
+CONFIDENCE = 0.95
 
 
 class Spread(BaseModel):
-    """A median over rounds and its 95 % bootstrap interval. With up to 5 rounds, their range."""
+    """A median over rounds, between two of the rounds' values. They are the nearest that make
+    a 95 % interval, whatever the distribution; fewer than six rounds give only their range."""
 
     median: float
     low: float
     high: float
     rounds: int
+    confidence: float | None = None
+    """The chance that such an interval holds the true median."""
 
     @classmethod
     def of(cls, values: Iterable[float]) -> Self:
-        found = np.fromiter(values, float)
-        resampled = np.random.default_rng(0).choice(found, (RESAMPLES, len(found)))
-        low, high = np.percentile(np.median(resampled, axis=1), [2.5, 97.5])
-        return cls(median=float(np.median(found)), low=low, high=high, rounds=len(found))
+        found = sorted(values)
+        count, trimmed = len(found), 0
+        while _confidence(count, trimmed + 1) >= CONFIDENCE:
+            trimmed += 1
+        return cls(
+            median=statistics.median(found),
+            low=found[trimmed],
+            high=found[-1 - trimmed],
+            rounds=count,
+            confidence=_confidence(count, trimmed),
+        )
+
+    @property
+    def kind(self) -> str:
+        return "95 %" if (self.confidence or 0) >= CONFIDENCE else "range"
 
     @classmethod
     def of_ratios(cls, above: Iterable[float], below: Iterable[float]) -> Self:
@@ -33,6 +48,11 @@ class Spread(BaseModel):
 
     def __format__(self, spec: str) -> str:
         return f"{self.median:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
+
+
+def _confidence(count: int, trimmed: int) -> float:
+    """The interval misses if no more than `trimmed` values fall on one side of the median."""
+    return 1 - 2 * sum(math.comb(count, side) for side in range(trimmed + 1)) / 2**count
 
 
 async def interleave(

@@ -3,7 +3,7 @@
 import json
 import secrets
 import time
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
@@ -11,11 +11,15 @@ from functools import partial
 from pydantic import BaseModel
 
 from vllm_tofu.errors import TofuError
-from vllm_tofu.measure.client import Client, Part, RequestFailed, Savings, expecting, user_message
+from vllm_tofu.measure.client import CHAT, RESPONSES, Client, RequestFailed, expecting
 from vllm_tofu.measure.jsonl import Json
-from vllm_tofu.measure.setting import Setting, as_xargs
+from vllm_tofu.measure.replay import prepared, with_length
+from vllm_tofu.measure.replies import Savings, savings_of
+from vllm_tofu.measure.responses import is_responses
+from vllm_tofu.measure.setting import Setting
 from vllm_tofu.measure.workers import run_all
 
+COMPLETIONS = "v1/completions"
 ROLE_ONLY = {"role": "assistant", "content": ""}
 """The delta that opens a chat's stream and is no token."""
 
@@ -34,10 +38,7 @@ class Timing(BaseModel):
     sent: float
     tokens: list[float] = []
     prompt_tokens: int = 0
-    visual_tokens_in: int = 0
-    visual_tokens_out: int = 0
-    encode: float = 0
-    fuse: float = 0
+    tofu: Savings | None = None
 
     @property
     def first_token(self) -> float:
@@ -48,25 +49,15 @@ class Timing(BaseModel):
         return self.tokens[-1]
 
 
-def streamed(client: Client, route: str, max_tokens: int, **fields: object) -> Request:
-    """A request for exactly `max_tokens` tokens, so that both sides decode as much."""
-    body = {
-        "model": client.model,
-        "max_tokens": max_tokens,
-        "ignore_eos": True,
-        "temperature": 0,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-        "cache_salt": secrets.token_hex(16),  # Misses the prefix cache and that of fused images.
-        **fields,
-    }
-    return Request(route, json.dumps(body).encode())
-
-
-def chat(client: Client, parts: Iterable[Part], setting: Setting, max_tokens: int) -> Request:
-    messages = [user_message(parts, unique=True)]
-    route = "v1/chat/completions"
-    return streamed(client, route, max_tokens, messages=messages, vllm_xargs=as_xargs(setting))
+def streamed(client: Client, body: Json, setting: Setting, max_tokens: int) -> Request:
+    """A request that goes on past end-of-text, so that all sides decode as much."""
+    body = prepared(body, client.model, setting, secrets.token_hex(16))
+    body = {key: value for key, value in body.items() if key not in ("stop", "stop_token_ids")}
+    body = with_length(body, max_tokens) | {"ignore_eos": True, "stream": True}
+    if is_responses(body):
+        return Request(RESPONSES, json.dumps(body).encode())
+    body["stream_options"] = {"include_usage": True}
+    return Request(CHAT if "messages" in body else COMPLETIONS, json.dumps(body).encode())
 
 
 async def follow(client: Client, request: Request) -> AsyncGenerator[Timing, None]:
@@ -85,15 +76,21 @@ async def follow(client: Client, request: Request) -> AsyncGenerator[Timing, Non
 def _record(timing: Timing, event: Json) -> bool:
     """Adds one event to `timing`, and says whether it brought a token."""
     now = time.perf_counter() - timing.sent
-    if usage := event.get("usage"):
-        timing.prompt_tokens = usage["prompt_tokens"]
-    if "tofu" in event:
-        tofu = Savings.model_validate(event["tofu"])
+    response = event.get("response", event)  # The Responses route wraps it.
+    if error := response.get("error"):
+        raise RequestFailed(f"in mid-stream: {error['message']:.500}")
+    if usage := response.get("usage"):
+        timing.prompt_tokens = usage.get("prompt_tokens") or usage["input_tokens"]
+    if tofu := savings_of(response):
         if any(image.cached for image in tofu.images):
             raise TofuError("the server used its cache; does a gateway drop `cache_salt`?")
-        timing.visual_tokens_in, timing.visual_tokens_out = tofu.tokens_in, tofu.tokens_out
-        timing.encode, timing.fuse = tofu.encode_ms / 1000, tofu.fuse_ms / 1000
-    arrived = any(choice.get("delta") != ROLE_ONLY for choice in event.get("choices", ()))
+        timing.tofu = tofu
+    arrived = (
+        any(choice.get("delta") != ROLE_ONLY for choice in event.get("choices", ()))
+        or event.get("type", "").endswith(".delta")
+        # A parser may hold back all of a tool call that was cut off.
+        or bool(usage and not timing.tokens)
+    )
     if arrived:
         timing.tokens.append(now)
     return arrived

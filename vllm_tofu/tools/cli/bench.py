@@ -6,13 +6,19 @@ from pathlib import Path
 
 from vllm_tofu.errors import TofuError
 from vllm_tofu.tools.cli.arguments import add_server_arguments, add_settings_argument, positive
+from vllm_tofu.tools.cli.comparing import (
+    add_input_argument,
+    add_stock_argument,
+    chosen_settings,
+    refuse_output_in_input,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("questions", type=Path, help="a folder of images, or a JSONL file of questions")
+    add_input_argument(parser)
     add_settings_argument(
-        parser, "what to compare with stock, such as keep=0.4 or tau=0.9,scope=request (tau=auto)"
+        parser, "what to compare with stock, such as keep=0.4 or preset=canary (tau=auto)"
     )
     add(
         "-o",
@@ -23,45 +29,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="where bench.json and bench.png go (%(default)s)",
     )
     add_server_arguments(parser)
+    add_stock_argument(parser)
     add("--images", type=positive, metavar="N", help="of a folder in each request (1)")
-    add("--rounds", type=positive, default=5, metavar="N", help="turns of each side (%(default)s)")
+    add("--rounds", type=positive, default=6, metavar="N", help="turns of each side (%(default)s)")
     add("--requests", type=positive, default=8, metavar="N", help="in each turn (%(default)s)")
     add("--concurrency", type=positive, default=4, metavar="N", help="at once (%(default)s)")
     add("--max-tokens", type=positive, default=16, metavar="N", help="of a reply (%(default)s)")
+    add("--devices", type=positive, default=1, metavar="N", help="that the server uses (1)")
 
 
 def run(args: argparse.Namespace) -> None:
-    asyncio.run(_bench(args))
-
-
-async def _bench(args: argparse.Namespace) -> None:
     from rich.console import Console
     from rich.text import Text
 
     from vllm_tofu.measure.client import connect
+    from vllm_tofu.measure.inputs import is_log, load_queries
     from vllm_tofu.measure.journal import write_whole
-    from vllm_tofu.measure.questions import load_questions
+    from vllm_tofu.measure.setting import stock_setting
     from vllm_tofu.tools.bench import report
-    from vllm_tofu.tools.bench.comparison import Load, Parts, compare, group_images
+    from vllm_tofu.tools.bench.comparison import Load, Speeds, compare, group_images, labelled
 
     if args.requests < args.concurrency:
         raise TofuError(f"--concurrency {args.concurrency} needs at least as many --requests")
-    questions = load_questions(args.questions)
-    prompts: list[Parts]
-    if args.questions.is_dir():
-        if args.output.resolve().is_relative_to(args.questions.resolve()):
-            raise TofuError("--output is inside the folder of images; its plot would become one")
-        prompts = group_images(questions, args.images or 1)
-    elif args.images:
-        raise TofuError("--images is for a folder; a questions file names its own images")
-    else:
-        prompts = [question.parts() for question in questions]
+    if args.images and not args.questions.is_dir():
+        raise TofuError("--images is for a folder; a file names its own images")
+    refuse_output_in_input(args)
+    settings = labelled(chosen_settings(args), stock_setting(args.stock))
     load = Load.model_validate(args, from_attributes=True)
+    needed = load.rounds * (load.requests + 1)
+    queries = load_queries(args.questions, limit=needed if is_log(args.questions) else None)
+    bodies = group_images(queries, args.images) if args.images else [q.body for q in queries]
 
-    async with connect(args.url, args.model) as client:
-        args.output.mkdir(parents=True, exist_ok=True)  # Fails now, not after the timing.
-        results = await compare(client, prompts, args.settings or ["tau=auto"], load)
+    async def bench() -> Speeds:
+        async with connect(args.url, args.model) as client:
+            args.output.mkdir(parents=True, exist_ok=True)  # Fails now, not after the timing.
+            return await compare(client, bodies, settings, load)
 
+    results = asyncio.run(bench())
     console = Console()
     report.show(results, console)
     write_whole(args.output / "bench.json", results.model_dump_json(indent=1) + "\n")

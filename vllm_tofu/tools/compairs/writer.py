@@ -7,8 +7,9 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from vllm_tofu.measure.client import Client
+from vllm_tofu.measure.expected import JUDGE
 from vllm_tofu.measure.journal import Journal, Stored, digest
-from vllm_tofu.measure.questions import IMAGE_MARK, JUDGE, Question
+from vllm_tofu.measure.questions import IMAGE_MARK, Question
 from vllm_tofu.measure.structured import ask_json
 from vllm_tofu.measure.workers import Attempt, Attempts, for_each
 from vllm_tofu.tools.compairs.abo import IMAGES_PER_PRODUCT

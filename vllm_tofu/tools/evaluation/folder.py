@@ -9,23 +9,23 @@ from vllm_tofu.errors import TofuError
 from vllm_tofu.measure.client import Client
 from vllm_tofu.measure.journal import Journal, digest, open_journal, write_jsonl, write_whole
 from vllm_tofu.measure.jsonl import blaming
-from vllm_tofu.measure.questions import Question
+from vllm_tofu.measure.queries import Query
 from vllm_tofu.measure.setting import STOCK
 from vllm_tofu.measure.workers import Attempts
-from vllm_tofu.tools.evaluation import plot, report
-from vllm_tofu.tools.evaluation.asking import Answer, Asker, Run, kv_bytes_per_token
+from vllm_tofu.tools.evaluation import page, plot, report
+from vllm_tofu.tools.evaluation.asking import Asker, kv_bytes_per_token
 from vllm_tofu.tools.evaluation.judge import Case, Judgement, judge
-from vllm_tofu.tools.evaluation.marking import Change, Outcome, Pairing, changes
+from vllm_tofu.tools.evaluation.marking import Change, Outcome, Pairing, worst_first
+from vllm_tofu.tools.evaluation.records import Answer, Measurement, Run
 from vllm_tofu.tools.evaluation.results import Judging, Results, Weighting, summarise
 from vllm_tofu.tools.evaluation.variants import Variant
-
-CHANGE_ORDER = ["failed", "lost", "gained", "different"]
 
 
 @dataclass
 class Folder:
     path: Path
     replies: Journal[Answer]
+    measurements: Journal[Measurement]
 
     def last_run(self) -> Run:
         if not (file := self.path / "run.json").exists():
@@ -36,14 +36,16 @@ class Folder:
     async def ask(
         self,
         client: Client,
-        questions: Sequence[Question],
+        queries: Sequence[Query],
         variants: Sequence[Variant],
         max_tokens: int,
         concurrency: int,
+        with_divergence: bool,
     ) -> None:
         run = Run(model=client.model, max_tokens=max_tokens, probes={})
         earlier = self.last_run() if (self.path / "run.json").exists() else run
-        asker = Asker(client, run, variants, Attempts(self.replies), concurrency)
+        measurements = Attempts(self.measurements) if with_divergence else None
+        asker = Asker(client, run, variants, Attempts(self.replies), measurements, concurrency)
         await asker.try_settings()
         if len({(each.model, each.max_tokens, each.probes[STOCK]) for each in (run, earlier)}) > 1:
             raise TofuError(
@@ -54,17 +56,18 @@ class Folder:
         run.kv_bytes_per_token = await kv_bytes_per_token(client) or earlier.kv_bytes_per_token
         write_whole(self.path / "run.json", run.model_dump_json(indent=1) + "\n")
         # Shuffled, so that a run that is cut short is still a fair sample.
-        await asker.ask(sorted(questions, key=lambda question: digest(question.id)))
+        await asker.ask(sorted(queries, key=lambda query: digest(query.id)))
 
     async def report(
         self,
-        questions: Sequence[Question],
+        queries: Sequence[Query],
         variants: Sequence[Variant],
         weighting: Weighting,
         judge_client: Client | None,
+        max_divergence: float | None,
     ) -> tuple[Results, list[Change]]:
         run = self.last_run()
-        pairings = list(self._pairings(run, questions, variants))
+        pairings = list(self._pairings(run, queries, variants))
         if not pairings:
             raise TofuError(f"{self.path}: no question has been asked under all these settings")
         verdicts = None
@@ -81,29 +84,35 @@ class Folder:
             concurrency=sorted({t.answer.concurrency for t in pairings if not t.answer.error}),
             rules={variant.label: run.probes[variant.label][0] for variant in variants},
             kv_bytes_per_token=run.kv_bytes_per_token,
-            unfinished=len(questions) - overall[0].questions,
+            unfinished=len(queries) - overall[0].questions,
             judge=_judging(judge_client.model, verdicts or {}, outcomes) if judge_client else None,
             weighting=weighting,
             overall=overall,
             tasks=tasks,
+            max_divergence=max_divergence,
         )
-        changed = sorted(changes(pairings, verdicts), key=lambda c: CHANGE_ORDER.index(c.change))
+        changed = worst_first(filter(None, (pairing.change(verdicts) for pairing in pairings)))
         write_whole(self.path / "results.json", results.model_dump_json(indent=1) + "\n")
         write_jsonl(self.path / "outcomes.jsonl", outcomes)
         write_jsonl(self.path / "changed.jsonl", changed)
         write_whole(self.path / "report.md", report.markdown(results))
         plot.draw(results, self.path / "plot.png")
+        by_id = {query.id: query for query in queries}
+        html = page.render(results, changed, by_id, self.path / "plot.png")
+        write_whole(self.path / "report.html", html)
         return results, changed
 
     def _pairings(
-        self, run: Run, questions: Sequence[Question], variants: Sequence[Variant]
+        self, run: Run, queries: Sequence[Query], variants: Sequence[Variant]
     ) -> Iterator[Pairing]:
         """Only questions asked under every setting, so that all rows cover the same ones."""
-        for question in questions:
-            answers = [a for v in variants if (a := self.replies.get(run.key(question, v)))]
+        for query in queries:
+            answers = [a for v in variants if (a := self.replies.get(run.key(query, v)))]
             if len(answers) == len(variants):
                 for variant, answer in zip(variants, answers, strict=True):
-                    yield Pairing(question, answer, answers[0], variant.smaller is not None)
+                    measured = self.measurements.get(answer.key)
+                    found = measured.divergence if measured else None
+                    yield Pairing(query, answer, answers[0], variant.smaller is not None, found)
 
 
 def _judging(model: str, verdicts: Mapping[Case, Judgement], outcomes: list[Outcome]) -> Judging:
@@ -119,5 +128,8 @@ def _judging(model: str, verdicts: Mapping[Case, Judgement], outcomes: list[Outc
 
 @contextmanager
 def open_folder(path: Path) -> Iterator[Folder]:
-    with open_journal(path / "replies.jsonl", Answer) as replies:
-        yield Folder(path, replies)
+    with (
+        open_journal(path / "replies.jsonl", Answer) as replies,
+        open_journal(path / "divergences.jsonl", Measurement) as measurements,
+    ):
+        yield Folder(path, replies, measurements)

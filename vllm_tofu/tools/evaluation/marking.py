@@ -1,13 +1,18 @@
 """Turns replies into outcomes: right or wrong, like stock's or not, and at what cost."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
+from vllm_tofu.measure.expected import JUDGE
 from vllm_tofu.measure.journal import Stored
-from vllm_tofu.measure.questions import JUDGE, Question
+from vllm_tofu.measure.queries import Query
 from vllm_tofu.measure.scoring import exact
-from vllm_tofu.tools.evaluation.asking import Answer
+from vllm_tofu.tools.evaluation.differences import ChangedFacts, FactKind, changed_facts
 from vllm_tofu.tools.evaluation.judge import Case, Judgement
+from vllm_tofu.tools.evaluation.records import Answer
+
+CHANGE_ORDER = ["failed", "lost", "gained", "different"]
 
 
 class Outcome(Stored):
@@ -27,6 +32,11 @@ class Outcome(Stored):
     tokens_out: int
     kv_tokens: int
     seconds: float
+    tokens_encoded: int | None = None
+    cut_off: bool = False
+    fact: FactKind | None = None
+    """The kind of fact that differs from stock's reply, if any."""
+    divergence: float | None = None
 
 
 class Change(Stored):
@@ -39,73 +49,97 @@ class Change(Stored):
     answer: str | None
     stock: str
     reply: str
+    fact: FactKind | None = None
+    details: tuple[str, ...] = ()
+    divergence: float | None = None
 
 
 @dataclass(frozen=True)
 class Pairing:
-    question: Question
+    """A setting's answer to one question, beside stock's."""
+
+    query: Query
     answer: Answer
     stock: Answer
-    smaller: bool
+    smaller: bool = False
+    divergence: float | None = None
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.answer.error or self.stock.error)
+
+    @cached_property
+    def facts(self) -> ChangedFacts | None:
+        return None if self.failed else changed_facts(self.stock, self.answer)
 
     @property
     def same(self) -> bool:
-        failed = self.answer.error or self.stock.error
-        return not failed and exact(self.answer.reply, self.stock.reply)
+        return not (self.failed or self.facts) and exact(self.answer.reply, self.stock.reply)
 
     def case(self) -> Case | None:
         """What a judge should see: the reply beside the answer, or else beside stock's reply."""
-        reference = self.question.answer
+        reference = self.query.expected.reference
         if reference is None and not (self.same or self.stock.error):
-            reference = self.stock.reply
+            reference = self.stock.said
         if reference is None or self.answer.error:
             return None
-        return Case(self.question.question, reference, self.answer.reply)
+        return Case(self.query.text, reference, self.answer.said)
 
     def outcome(self, verdicts: Mapping[Case, Judgement] | None) -> Outcome:
-        question, answer, case = self.question, self.answer, self.case()
+        expected, answer, case = self.query.expected, self.answer, self.case()
         verdict = verdicts[case].match if verdicts and case else None
-        by_rule = None if answer.error else question.is_right(answer.reply)
-        if question.answer is None or (question.scoring == JUDGE and verdicts is None):
+        by_rule = None if answer.error else expected.is_right(answer.scored_text)
+        if expected.answer is None or (expected.scoring == JUDGE and verdicts is None):
             right = None
         else:
             right = bool(by_rule if verdicts is None else verdict)
         return Outcome(
-            id=question.id,
-            task=question.task,
+            id=self.query.id,
+            task=self.query.task,
             setting=answer.setting,
             failed=bool(answer.error),
             right=right,
             right_by_rule=by_rule,
             verdict=verdict,
-            agrees=self.same or (question.answer is None and bool(verdict)),
-            images=len(question.images),
+            agrees=self.same or (expected.answer is None and bool(verdict)),
+            images=self.query.images,
             # The server never saw a shrunk image at full size: stock's count stands for that.
             tokens_in=(self.stock if self.smaller else answer).tokens_in or None,
             tokens_out=answer.tokens_out,
             kv_tokens=answer.prompt_tokens + answer.completion_tokens,
             seconds=answer.seconds,
+            tokens_encoded=answer.tokens_encoded,
+            cut_off=answer.cut_off,
+            fact=self.facts.kind if self.facts else None,
+            divergence=self.divergence,
         )
 
-
-def changes(pairings: list[Pairing], verdicts: Mapping[Case, Judgement] | None) -> Iterator[Change]:
-    for pairing in pairings:
-        if pairing.answer is pairing.stock or (outcome := pairing.outcome(verdicts)).agrees:
-            continue
-        before = Pairing(pairing.question, pairing.stock, pairing.stock, False).outcome(verdicts)
-        if outcome.failed or before.failed:
+    def change(self, verdicts: Mapping[Case, Judgement] | None) -> Change | None:
+        outcome = self.outcome(verdicts)
+        if self.answer is self.stock or (outcome.agrees and not self.facts):
+            return None
+        if self.failed:
             change = "failed"
-        elif outcome.right == before.right:
+        elif outcome.right == Pairing(self.query, self.stock, self.stock).outcome(verdicts).right:
             change = "different"
         else:
             change = "gained" if outcome.right else "lost"
-        stock, reply = (each.error or each.reply for each in (pairing.stock, pairing.answer))
-        yield Change(
+        return Change(
             id=outcome.id,
             setting=outcome.setting,
             change=change,
-            question=pairing.question.question,
-            answer=pairing.question.answer,
-            stock=stock,
-            reply=reply,
+            question=self.query.text,
+            answer=self.query.expected.reference,
+            stock=self.stock.error or self.stock.said,
+            reply=self.answer.error or self.answer.said,
+            fact=outcome.fact,
+            details=tuple(self.facts.details) if self.facts else (),
+            divergence=self.divergence,
         )
+
+
+def worst_first(changes: Iterable[Change]) -> list[Change]:
+    def rank(change: Change) -> tuple[bool, int, float]:
+        return change.fact is None, CHANGE_ORDER.index(change.change), -(change.divergence or 0)
+
+    return sorted(changes, key=rank)

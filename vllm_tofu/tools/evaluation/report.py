@@ -11,8 +11,10 @@ from rich.text import Text
 from vllm_tofu.measure.intervals import Interval
 from vllm_tofu.measure.setting import STOCK
 from vllm_tofu.measure.terminal import printable
+from vllm_tofu.tools.evaluation.differences import excerpts
 from vllm_tofu.tools.evaluation.marking import Change
 from vllm_tofu.tools.evaluation.results import Cost, Results, Row
+from vllm_tofu.tools.evaluation.verdict import findings
 
 Columns = dict[str, Callable[[Row], str]]
 CHANGES_SHOWN = 10
@@ -29,6 +31,10 @@ def _spread(interval: Interval | None, sign: str = "") -> str:
     return f"{value} [{low}, {high}]"
 
 
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:.1f}"
+
+
 def _of_cost(cell: Callable[[Cost], str]) -> Callable[[Row], str]:
     return lambda row: cell(row.cost) if row.cost else "-"
 
@@ -42,11 +48,35 @@ def _main_columns(rows: Sequence[Row]) -> Columns:
             "against stock": lambda r: _spread(r.difference, "+"),
             "agree %": lambda r: f"{100 * r.agreement.value:.1f}",
         }
-    return quality | {
-        "kept %": _of_cost(lambda cost: f"{100 * cost.kept:.1f}"),
-        "time s": _of_cost(lambda cost: f"{cost.seconds:.2f}"),
-        "failed": lambda row: str(row.failed),
+    shares = {"kept %": _of_cost(lambda cost: _percent(cost.kept))}
+    if any(row.cost and row.cost.encoded is not None for row in rows):
+        shares["encoded %"] = _of_cost(lambda cost: _percent(cost.encoded))
+    return (
+        quality
+        | shares
+        | {
+            "time s": _of_cost(lambda cost: f"{cost.seconds:.2f}"),
+            "failed": lambda row: str(row.failed),
+        }
+    )
+
+
+def _change_columns(rows: Sequence[Row]) -> Columns:
+    def divergence(row: Row) -> str:
+        found = row.divergence
+        return f"{found.value:.3f} [{found.low:.3f}, {found.high:.3f}]" if found else "-"
+
+    columns: Columns = {"divergence": divergence} if any(row.divergence for row in rows) else {}
+    return columns | {
+        "facts changed": lambda r: "-" if r.setting == STOCK else f"{r.facts_changed}/{r.questions}"
     }
+
+
+def cells(rows: Sequence[Row], more: Columns | None = None) -> list[list[str]]:
+    """A whole table, with its header first."""
+    columns = _main_columns(rows) | _change_columns(rows) | (more or {})
+    body = [[name(row.setting), *(cell(row) for cell in columns.values())] for row in rows]
+    return [["setting", *columns], *body]
 
 
 def _paper_columns(results: Results) -> Columns:
@@ -61,7 +91,7 @@ def _paper_columns(results: Results) -> Columns:
     }
 
 
-def _sections(results: Results) -> dict[str, list[Row]]:
+def sections(results: Results) -> dict[str, list[Row]]:
     overall = "Overall" if results.weighting == "questions" else "Overall (mean of the tasks)"
     tasks = results.tasks if len(results.tasks) > 1 else {}
     return {f"Task {task}": rows for task, rows in tasks.items()} | {overall: results.overall}
@@ -74,6 +104,15 @@ def notes(results: Results) -> Iterator[str]:
         f"tokens. Times are means with cold caches, at concurrency {at_once or '-'}. "
         "Brackets are 95 % intervals; differences are paired, in points."
     )
+    if stock.divergence:
+        yield (
+            "Divergence is the chance that a sampled token differs from stock's, along stock's "
+            "answer. Stock's own is the noise floor."
+        )
+        if missing := sum(row.questions - row.measured for row in results.overall):
+            yield f"Replies with no divergence, which that column leaves out: {missing}."
+    if stock.cut_off:
+        yield f"Stock's replies that were cut off at their token limit: {stock.cut_off}."
     if results.unfinished:
         yield f"Left out: {results.unfinished} questions not yet asked under every setting."
     if 0 < stock.scored < stock.questions:
@@ -94,30 +133,42 @@ def notes(results: Results) -> Iterator[str]:
             )
 
 
+def _terminal_table(rows: Sequence[Row], columns: Columns) -> Table:
+    table = Table(
+        Column("setting", overflow="fold"),
+        *(Column(header, justify="right", no_wrap=True) for header in columns),
+        box=box.SIMPLE_HEAD,
+        padding=0,
+        show_edge=False,
+    )
+    for row in rows:
+        setting = Text(printable(name(row.setting)).replace(",", " "))
+        table.add_row(setting, *(Text(cell(row)) for cell in columns.values()))
+    return table
+
+
 def show(results: Results, changed: Sequence[Change], console: Console) -> None:
-    for title, rows in _sections(results).items():
-        columns = _main_columns(rows)
-        table = Table(
-            Column("setting", overflow="fold"),
-            *(Column(header, justify="right", no_wrap=True) for header in columns),
-            title=Text(printable(title), "bold"),
-            title_justify="left",
-            box=box.SIMPLE_HEAD,
-            padding=0,
-        )
-        for row in rows:
-            setting = Text(printable(name(row.setting)).replace(",", " "))
-            table.add_row(setting, *(Text(cell(row)) for cell in columns.values()))
-        console.print(table)
+    def say(text: str, style: str = "") -> None:
+        console.print(Text(printable(text), style))
+
+    for title, rows in sections(results).items():
+        say(title, "bold")
+        # Two tables, since one would not fit in 80 columns.
+        for columns in (_main_columns(rows), _change_columns(rows)):
+            console.print(_terminal_table(rows, columns), "")
     for note in notes(results):
-        console.print(Text(printable(note)))
+        say(note)
     if changed:
-        console.print(f"\n{len(changed)} replies differ from stock's:", highlight=False)
+        console.print()
+        say(f"{len(changed)} replies differ from stock's:", "bold")
     for each in changed[:CHANGES_SHOWN]:
-        line = (
-            f"{each.change} {each.id} ({each.setting}): {each.stock[:60]!r} → {each.reply[:200]!r}"
-        )
-        console.print(Text(printable(line)), no_wrap=True, overflow="ellipsis")
+        stock, reply = excerpts(each.stock, each.reply)
+        say(f"{each.change} {each.id} ({each.setting}): {stock!r} → {reply!r}")
+        if each.fact:
+            say(f"  a {each.fact} changed: {'; '.join(each.details):.200}", "bold")
+    console.print()
+    for finding in findings(results):
+        say(f"{finding.setting}: {finding.headline}", "bold")
 
 
 def _escaped(text: str) -> str:
@@ -126,7 +177,7 @@ def _escaped(text: str) -> str:
 
 def _markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     rule = ["---", *["--:"] * (len(header) - 1)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *rows))
 
 
 def markdown(results: Results) -> str:
@@ -136,10 +187,10 @@ def markdown(results: Results) -> str:
         "reserves at start."
     )
     blocks.append("![Quality against visual tokens kept](plot.png)")
-    for title, rows in _sections(results).items():
-        columns = _main_columns(rows) | _paper_columns(results)
-        cells = [[_escaped(name(r.setting)), *(cell(r) for cell in columns.values())] for r in rows]
-        blocks += [f"## {_escaped(title)}", _markdown_table(["setting", *columns], cells)]
+    for title, rows in sections(results).items():
+        header, *body = cells(rows, _paper_columns(results))
+        body = [[_escaped(setting), *figures] for setting, *figures in body]
+        blocks += [f"## {_escaped(title)}", _markdown_table(header, body)]
     sizes = [
         [_escaped(task), str(row.questions), f"{row.images:.2f}"]
         + [f"{row.cost.tokens_in / n:.0f}" if row.cost else "-" for n in (1, row.images)]

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from vllm_tofu.measure.intervals import Estimate, Interval, mean_of
+from vllm_tofu.measure.intervals import Estimate, Interval, mean_of, mean_of_chances
 from vllm_tofu.measure.journal import Stored
 from vllm_tofu.measure.setting import STOCK
 from vllm_tofu.tools.evaluation.marking import Outcome
@@ -28,6 +28,8 @@ class Cost(BaseModel):
     kv_tokens_mean: float
     kv_tokens_max: int
     seconds: float
+    encoded: float | None = None
+    """The share of all visual tokens that were encoded, if the server says."""
 
 
 class Row(BaseModel):
@@ -41,6 +43,12 @@ class Row(BaseModel):
     difference: Interval | None
     agreement: Interval
     cost: Cost | None
+    divergence: Interval | None = None
+    """In stock's row, stock against itself."""
+    measured: int = 0
+    """The questions that have a divergence."""
+    facts_changed: int = 0
+    cut_off: int = 0
 
 
 class Judging(BaseModel):
@@ -66,6 +74,7 @@ class Results(Stored):
     weighting: Weighting
     overall: list[Row]
     tasks: dict[str, list[Row]]
+    max_divergence: float | None = None
 
 
 def summarise(
@@ -96,6 +105,7 @@ def _row(groups: list[list[Outcome]], stock: Mapping[str, Outcome]) -> Row:
         if outcomes[0].setting != STOCK:
             pairs = [[bool(o.right) - bool(stock[o.id].right) for o in g] for g in scored]
             difference = mean_of(list(map(Estimate.difference, pairs))).interval()
+    divergences = [[o.divergence for o in group if o.divergence is not None] for group in groups]
     return Row(
         setting=outcomes[0].setting,
         questions=len(outcomes),
@@ -107,6 +117,10 @@ def _row(groups: list[list[Outcome]], stock: Mapping[str, Outcome]) -> Row:
         difference=difference,
         agreement=mean_of([Estimate.share([o.agrees for o in g]) for g in groups]).interval(),
         cost=_cost(outcomes),
+        divergence=mean_of_chances(divergences) if all(divergences) else None,
+        measured=sum(map(len, divergences)),
+        facts_changed=sum(outcome.fact is not None for outcome in outcomes),
+        cut_off=sum(outcome.cut_off for outcome in outcomes),
     )
 
 
@@ -116,6 +130,7 @@ def _cost(outcomes: list[Outcome]) -> Cost | None:
         return None
     shares = [outcome.tokens_out / before for outcome, before in done]
     total = sum(before for _, before in done)
+    encoded = [o.tokens_encoded for o, _ in done if o.tokens_encoded is not None]
     return Cost(
         tokens_in=round(total / len(done), 1),
         kept=round(sum(outcome.tokens_out for outcome, _ in done) / total, 5),
@@ -124,4 +139,5 @@ def _cost(outcomes: list[Outcome]) -> Cost | None:
         kv_tokens_mean=round(fmean(outcome.kv_tokens for outcome, _ in done), 1),
         kv_tokens_max=max(outcome.kv_tokens for outcome, _ in done),
         seconds=round(fmean(outcome.seconds for outcome, _ in done), 4),
+        encoded=round(sum(encoded) / total, 5) if len(encoded) == len(done) else None,
     )

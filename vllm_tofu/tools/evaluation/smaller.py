@@ -2,55 +2,46 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Awaitable, Callable
 
-from PIL import Image, ImageOps
+from PIL import Image
 
-from vllm_tofu.measure.client import Client, Part, open_image, user_message
+from vllm_tofu.measure.attachments import attachments
+from vllm_tofu.measure.client import Client, data_url
+from vllm_tofu.measure.jsonl import Json
+from vllm_tofu.measure.queries import Query
 from vllm_tofu.tools.evaluation.variants import Smaller
 
 SIZE_TOLERANCE = 0.02
 
 
-def shrink(parts: Sequence[Part], size: int, via: str | None) -> tuple[list[Part], dict[str, Any]]:
-    """The prompt at this size, and the request's extra fields."""
-    if via is None:
-        return [_resized(part, size) if isinstance(part, Path) else part for part in parts], {}
-    value: Any = size
-    for key in reversed(via.split(".")):
-        value = {key: value}
-    return list(parts), {"mm_processor_kwargs": value}
+def shrunk(body: Json, size: int, via: str | None) -> Json:
+    """Uses up `body`."""
+    if via:
+        *outer, last = via.split(".")
+        table = body
+        for key in ("mm_processor_kwargs", *outer):
+            table = table.setdefault(key, {})
+        table[last] = size
+        return body
+    for attachment in attachments(body):
+        if max((picture := attachment.picture()).size) > size:
+            picture.thumbnail((size, size), Image.Resampling.LANCZOS)
+            attachment.replace_url(data_url(picture))
+    return body
 
 
-def _longest_edge(path: Path) -> int:
-    with open_image(path) as image:
-        return max(image.size)
-
-
-def _resized(path: Path, edge: int) -> Part:
-    if _longest_edge(path) <= edge:
-        return path
-    with open_image(path) as image:
-        # The copy has no EXIF data, so it must be turned as the server would turn the file.
-        copy = ImageOps.exif_transpose(image).convert(
-            "RGBA" if image.has_transparency_data else "RGB"
-        )
-    copy.thumbnail((edge, edge), Image.Resampling.LANCZOS)
-    return copy
-
-
-async def matching_size(client: Client, parts: Sequence[Part], how: Smaller, target: int) -> int:
+async def matching_size(client: Client, query: Query, how: Smaller, target: int) -> int:
     """The size whose prompt is nearest to `target` tokens. `/tokenize` runs no encoder."""
 
     async def count(size: int) -> int:
-        shrunk, extra = await asyncio.to_thread(shrink, parts, size, how.via)
-        return await client.count_tokens([await asyncio.to_thread(user_message, shrunk)], **extra)
+        chat = await asyncio.to_thread(lambda: shrunk(query.chat(), size, how.via))
+        return await client.count_tokens(chat)
 
-    high = how.high
-    if how.via is None:
-        high = min(high, max(_longest_edge(part) for part in parts if isinstance(part, Path)))
+    def longest_edge() -> int:
+        return max(max(each.picture().size) for each in attachments(query.body()))
+
+    high = how.high if how.via else min(how.high, await asyncio.to_thread(longest_edge))
     return await nearest(count, min(how.low, high), high, target)
 
 

@@ -8,9 +8,12 @@ from typing import Self
 from vllm_tofu.errors import TofuError
 from vllm_tofu.measure.journal import digest
 from vllm_tofu.measure.setting import STOCK, Setting, format_setting, parse_setting
-from vllm_tofu.settings import Settings
 
-_KEY_ORDER = list(dict.fromkeys(["method", *Settings.model_fields, "size", "via"]))
+KEYS = (
+    *("method", "preset", "tau", "keep", "budget", "scope", "seed"),
+    *("skip", "positions", "size", "via"),
+)
+"""In the order in which a label has them. Stored replies are found by their label."""
 
 
 @dataclass(frozen=True)
@@ -39,24 +42,24 @@ class Variant:
         return replace(self, request=self.request | {"seed": seed})
 
 
-def plan(texts: Iterable[str]) -> list[Variant]:
+def plan(texts: Iterable[str], stock: Setting) -> list[Variant]:
     """Stock, then each setting once, after any that it has to match."""
-    variants: dict[str, Variant] = {}
-    for text in (STOCK, *texts):
-        variant = _variant(parse_setting(text))
+    variants = {STOCK: Variant(STOCK, stock)}
+    for text in texts:
+        variant = _variant(parse_setting(text), stock)
         if variant.smaller and (match := variant.smaller.match):
-            variants.setdefault(match, _variant(parse_setting(match)))
+            variants.setdefault(match, _variant(parse_setting(match), stock))
         variants.setdefault(variant.label, variant)
     return list(variants.values())
 
 
 def _label(setting: Setting) -> str:
-    if unknown := sorted(setting.keys() - _KEY_ORDER):
-        raise TofuError(f"no setting {unknown[0]!r}; the keys are {', '.join(_KEY_ORDER)}")
-    return format_setting({key: setting[key] for key in _KEY_ORDER if key in setting})
+    if unknown := sorted(setting.keys() - KEYS):
+        raise TofuError(f"no setting {unknown[0]!r}; the keys are {', '.join(KEYS)}")
+    return format_setting({key: setting[key] for key in KEYS if key in setting})
 
 
-def _variant(setting: Setting) -> Variant:
+def _variant(setting: Setting, stock: Setting) -> Variant:
     label = _label(setting)
     if setting.get("method") != "smaller":
         if setting.keys() & {"size", "via"}:
@@ -72,4 +75,4 @@ def _variant(setting: Setting) -> Variant:
             f"{label}: give either size=N, or a setting to match, such as tau=auto "
             "(with via, also the range to search: size=LOW..HIGH)"
         )
-    return Variant(label, parse_setting(STOCK), Smaller(low, high, via, _label(rest) or None))
+    return Variant(label, stock, Smaller(low, high, via, _label(rest) or None))

@@ -1,0 +1,54 @@
+"""A fixed pseudo-random choice of each task's questions, which every larger one contains."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Generic, Protocol, TypeVar
+
+from vllm_tofu.measure.journal import digest
+
+
+class Named(Protocol):
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def task(self) -> str: ...
+
+
+Item = TypeVar("Item", bound=Named)
+
+
+class Sampler(Generic[Item]):
+    """Holds only those chosen so far, so a stream of any length can pass through."""
+
+    def __init__(self, per_task: int | None) -> None:
+        self._per_task = per_task
+        self._heaps: dict[str, list[tuple[int, int, Item]]] = defaultdict(list)
+        self._added = 0
+
+    def wants(self, name: str, task: str) -> bool:
+        heap = self._heaps[task]
+        return len(heap) != self._per_task or _rank(name) > heap[0][0]
+
+    def add(self, item: Item) -> None:
+        heap = self._heaps[item.task]
+        push = heapq.heappushpop if len(heap) == self._per_task else heapq.heappush
+        push(heap, (_rank(item.id), self._added, item))
+        self._added += 1
+
+    def chosen(self) -> list[Item]:
+        """In the order in which they came."""
+        entries = (entry for heap in self._heaps.values() for entry in heap)
+        return [item for _, _, item in sorted(entries, key=lambda entry: entry[1])]
+
+
+def _rank(name: str) -> int:
+    return -int(digest(name), 16)
+
+
+def sample(items: Iterable[Item], per_task: int | None) -> list[Item]:
+    sampler: Sampler[Item] = Sampler(per_task)
+    for item in items:
+        sampler.add(item)
+    return sampler.chosen()
