@@ -74,8 +74,7 @@ async def compare(
 async def served(folder: Path, args: argparse.Namespace) -> list[Row]:
     def prepare(client: Client, case: Case, side: str, number: int) -> Callable[[], Awaitable]:
         route, body = case(number)
-        content, headers = json.dumps(body | {"model": side}), {"Content-Type": "application/json"}
-        return partial(client.request, "POST", route, content=content, headers=headers)
+        return partial(client.post, route, json.dumps(body | {"model": side}).encode())
 
     flags = ["--served-model-name", *SIDES, "--tofu-config", json.dumps({"presets": SIDES})]
     with serve(checkpoint("internvl"), *serve_flags("internvl"), *flags) as server:
@@ -153,7 +152,14 @@ def table(rows: list[Row]) -> Table:
         return ", ".join(str(max(peak - start for start, peak in s)) for s in sizes if s)
 
     result = Table(
-        *("what", "baseline ms", "ours ms", "time ratio [95 %]", "front end", "worker"),
+        *(
+            "what",
+            "baseline ms",
+            "ours ms",
+            f"time ratio [{rows[0].ratio.kind}]",
+            "front end",
+            "worker",
+        ),
         caption="Memory: the largest rise in MiB during a request, stock and fused.",
         box=box.SIMPLE_HEAD,
     )

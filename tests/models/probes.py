@@ -7,6 +7,7 @@ from PIL import Image
 from rich.progress import Progress
 from torch.nn.functional import adaptive_avg_pool2d
 from transformers import AutoImageProcessor
+from vllm_tofu.integration.offline import Offline
 
 from tests.models.answer import QUESTION
 from tests.models.engine import conversation, greedy

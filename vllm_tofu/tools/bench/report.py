@@ -9,11 +9,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from vllm_tofu.tools.bench.comparison import MEASURES, Results, Side
-from vllm_tofu.tools.evaluation.report import name, printable
+from vllm_tofu.measure.terminal import printable
+from vllm_tofu.tools.bench.comparison import MEASURES, Side, Speeds
+from vllm_tofu.tools.evaluation.report import name
 
 
-def heading(results: Results) -> str:
+def heading(results: Speeds) -> str:
     load = results.load
     return (
         f"{printable(results.model)}: {load.rounds} rounds of {load.requests} requests, "
@@ -21,19 +22,26 @@ def heading(results: Results) -> str:
     )
 
 
+def interval_kind(results: Speeds) -> str:
+    return results.sides[0].figures["throughput"].gain.kind
+
+
 def saved(side: Side) -> float:
     return 1 - side.visual_tokens_out / side.visual_tokens_in
 
 
-def show(results: Results, console: Console) -> None:
+def show(results: Speeds, console: Console) -> None:
     """One table for each setting, so that any number of them fits a narrow terminal."""
     stock, *others = results.sides
     console.print(Text(heading(results)))
     for side in others:
-        titles = ("stock", printable(side.setting), "times better [95 %]")
+        titles = ("stock", printable(side.setting), f"times better [{interval_kind(results)}]")
         table = Table("", *(Column(Text(t), justify="right") for t in titles), box=box.SIMPLE_HEAD)
         tokens = (f"{each.visual_tokens_out:.0f}" for each in (stock, side))
         table.add_row("visual tokens a request", *tokens, f"{saved(side):.1%} saved")
+        if (encoded := side.visual_tokens_encoded) is not None:
+            spared = f"{1 - encoded / side.visual_tokens_in:.1%} saved"
+            table.add_row("encoded", f"{stock.visual_tokens_in:.0f}", f"{encoded:.0f}", spared)
         for key, figure in side.figures.items():
             values = (f"{each.figures[key].value.median:.3f}" for each in (stock, side))
             table.add_row(MEASURES[key].title, *values, Text(f"{figure.gain:.2f}"))
@@ -41,12 +49,13 @@ def show(results: Results, console: Console) -> None:
 
 
 @matplotlib.rc_context({"text.parse_math": False})  # A model's name may hold a `$`.
-def draw(results: Results, path: Path) -> None:
+def draw(results: Speeds, path: Path) -> None:
     sides = results.sides
     keys = [key for key in MEASURES if all(key in side.figures for side in sides)]
     figure = Figure(figsize=(2.3 * len(keys) + 2, 1.7 + 0.45 * len(sides)), layout="constrained")
     figure.suptitle(heading(results), fontsize=10)
-    figure.supxlabel("median of the rounds, its 95 % interval, and times better", fontsize=9)
+    caption = f"median of the rounds [{interval_kind(results)}], and times better"
+    figure.supxlabel(caption, fontsize=9)
     labels = [f"{printable(name(side.setting))}\n{saved(side):.0%} saved" for side in sides]
     for key, axes in zip(keys, figure.subplots(1, len(keys), sharey=True), strict=True):
         for row, side in enumerate(sides):

@@ -7,8 +7,9 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from vllm_tofu.measure.client import Client
+from vllm_tofu.measure.expected import JUDGE
 from vllm_tofu.measure.journal import Journal, Stored, digest
-from vllm_tofu.measure.questions import IMAGE_MARK, JUDGE, Question
+from vllm_tofu.measure.questions import IMAGE_MARK, Question
 from vllm_tofu.measure.structured import ask_json
 from vllm_tofu.measure.workers import Attempt, Attempts, for_each
 from vllm_tofu.tools.compairs.abo import IMAGES_PER_PRODUCT
@@ -50,7 +51,7 @@ class Characteristic(BaseModel, extra="forbid"):
     difference: str = Field(min_length=1, max_length=300)
 
 
-class Comparison(BaseModel, extra="forbid"):
+class Contrast(BaseModel, extra="forbid"):
     characteristics: list[Characteristic] = Field(min_length=1, max_length=10)
 
 
@@ -74,8 +75,8 @@ async def compare(
         data = {"Product 1": pair.first.description, "Product 2": pair.second.description}
 
         async def fill(labels: Labels) -> None:
-            comparison = await ask_json(client, INSTRUCTIONS, data, Comparison, 1500)
-            labels.characteristics = comparison.characteristics
+            contrast = await ask_json(client, INSTRUCTIONS, data, Contrast, 1500)
+            labels.characteristics = contrast.characteristics
 
         done[pair] = await attempts.once(Labels(key=digest(client.model, INSTRUCTIONS, data)), fill)
 
