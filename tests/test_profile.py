@@ -8,19 +8,22 @@ import torch
 from safetensors.torch import save_file
 
 from tests.checkpoints import checkpoint
+from tests.server import ROOT
 from tests.serving.support import picture
 from vllm_tofu.errors import TofuError
 from vllm_tofu.integration.reading import effect
+from vllm_tofu.measure.files import whole
 from vllm_tofu.measure.questions import Question
 from vllm_tofu.profiles import choice
 from vllm_tofu.profiles.fingerprint import fingerprint, sample_files, sample_tensor
 from vllm_tofu.profiles.format import Measured, load_profile
-from vllm_tofu.tools.calibration.calibrate import verdict
+from vllm_tofu.tools.calibration import search
+from vllm_tofu.tools.calibration.bounds import least_tolerance, verdict
 from vllm_tofu.tools.calibration.split import group_by_image
 from vllm_tofu.tools.cli import main
 from vllm_tofu.tools.inspection import DROPPED, overlay
 
-SHIPPED = choice.SHIPPED / "SmolVLM-256M-Instruct.json"
+SHIPPED = ROOT / "tests" / "released" / "smolvlm-profile.json"
 
 
 @pytest.mark.parametrize(
@@ -44,7 +47,7 @@ def test_a_profile_saved_by_another_program_is_the_same(tmp_path, resave):
         (lambda text: text[:-200] + text[-200:-100].swapcase() + text[-100:], "checksum"),
         (lambda text: text.replace('"tau": 0', '"tau": 1'), "tau: .* less than or equal to 1"),
         (lambda text: text.replace('"columns": 576', '"columns": 575'), "damaged: method"),
-        (lambda text: text.replace('"format": 1', '"new": 0, "format": 2'), "a later vllm-tofu"),
+        (lambda text: text.replace('"format": 1', '"new": 0, "format": 3'), "a later vllm-tofu"),
         (lambda text: " " * 2**25, "over 16 MiB"),
     ],
 )
@@ -75,8 +78,8 @@ def test_a_profile_is_judged_by_the_weights_that_were_loaded(tmp_path, name):
     (tmp_path / "model-1-of-2.safetensors").write_bytes(b"\x10")
     model, profile = served_as(tmp_path if " " in name else name), load_profile(SHIPPED)
     assert choice.candidates(str(SHIPPED), model) == [profile]
-    for path in str(SHIPPED), None:
-        assert choice.choose(path, model, profile.model.weights) == profile
+    assert choice.choose(str(SHIPPED), model, profile.model.weights) == profile
+    assert choice.choose(None, model, profile.model.weights).model == profile.model
 
 
 def test_tensors_have_the_fingerprint_of_their_file(tmp_path):
@@ -116,7 +119,10 @@ def test_questions_that_share_a_picture_are_held_out_together(tmp_path):
         Question(id=names, images=[tmp_path / f"{name}.png" for name in names], question="?")
         for names in ("a", "bc", "d", "ce", "b")
     ]
-    groups = [sorted(question.id for question in group) for group in group_by_image(questions)]
+    groups = [
+        sorted(question.id for question in group)
+        for group in group_by_image(list(map(whole, questions)))
+    ]
     assert sorted(groups) == [["a", "b", "bc", "ce"], ["d"]]
 
 
@@ -134,6 +140,41 @@ def test_the_verdict(groups, divergence, expected):
     assert verdict(found, groups, tolerance=0.04) == expected
 
 
+def measured(divergence, **fields):
+    return Measured(questions=9, kept=1, divergence=divergence, margin=0, same_answers=0, **fields)
+
+
+def test_a_tolerance_bounds_each_task_the_worst_images_and_small_print():
+    assert least_tolerance(measured(0.01)) == 0.01
+    assert least_tolerance(measured(0.01, tasks={"a": 0, "b": 0.08})) == 0.04
+    assert least_tolerance(measured(0.01, worst_images=0.2)) == 0.05
+    assert least_tolerance(measured(0.01, small_print=(19, 20))) == 0.01
+    assert least_tolerance(measured(0.01, small_print=(18, 20))) > 1
+    assert verdict(measured(0.01, small_print=(4, 24)), 30, 0.03) == "exceeded"
+
+
+@pytest.mark.parametrize(
+    ("gains", "tolerance", "expected"),
+    [((0.1, 0.001), 0.03, (3, 0)), ((0.001, 0.1), 0.03, (0, 3)), ((0.1, 0.05), 0.065, (4, 2))],
+)
+def test_the_tolerance_goes_where_it_buys_the_most_time(gains, tolerance, expected):
+    def time(levels):
+        return 1 - gains[0] * levels[0] - gains[1] * levels[1]
+
+    def measure(levels):
+        return measured(sum(levels) / 101, time=time(levels))
+
+    found = search.explore((4, 4), time, measure, tolerance)
+    assert search.best(found, tolerance) == expected
+    assert len(found) < 12
+
+
+def test_a_profile_of_format_one_opens_whole():
+    profile = load_profile(SHIPPED)
+    assert profile.model_dump(mode="json", exclude_unset=True) == json.loads(SHIPPED.read_text())
+    assert load_profile(SHIPPED.with_name("llava-profile.json")).digest == "705ff704"
+
+
 def test_only_fused_patches_are_tinted_and_a_group_has_one_colour():
     groups = torch.tensor([0, 1, 0, 2, 2, -1])
     colours = overlay(groups, torch.tensor([2, 1, 2])).tolist()
@@ -145,7 +186,7 @@ def test_only_fused_patches_are_tinted_and_a_group_has_one_colour():
     ("words", "cause"),
     [
         ("calibrate MODEL . -o a.png", "a.png exists"),
-        ("calibrate MODEL .", "broken.jpg: not a readable image"),
+        ("calibrate MODEL .", "broken.jpg.*image"),
         ("inspect MODEL a.png -o a.png", "would be overwritten"),
         ("inspect MODEL a.png -o picture", "picture format"),
         ("inspect MODEL a.png -s keep=40", "keep must be"),

@@ -67,9 +67,9 @@ def test_only_the_compared_columns_decide_and_all_are_averaged():
 
 def test_the_cautious_rule_keeps_half():
     (varied,) = reduce(CAUTIOUS, Encoded(rows(1)))
-    assert (varied.tau, len(varied.rows) > 50) == (0.96, True)
-    (uniform,) = reduce(CAUTIOUS, Encoded(rows(1, noise=0.2)))
-    assert uniform.tau > 0.96
+    assert (varied.tau, len(varied.rows) > 50) == (0.975, True)
+    (uniform,) = reduce(CAUTIOUS, Encoded(rows(1, noise=0.1)))
+    assert uniform.tau > 0.975
     assert 50 <= len(uniform.rows) <= 53
 
 

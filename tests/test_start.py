@@ -33,6 +33,10 @@ def test_without_the_flag_the_configuration_is_stocks(parse):
     assert config.model_config.multimodal_config.mm_processor_cache_type == "lru"
 
 
+def test_parsed_flags_can_be_passed_on_as_vllm_does(parse):
+    assert AsyncEngineArgs(**vars(parse("--plugin", "tofu"))).additional_config == {"tofu": {}}
+
+
 def test_flags_add_to_each_other(parse):
     flags = ["--additional-config.other", 1, "--tofu-config", '{"tau": 0.9, "cache_gb": 1}']
     args = parse("--plugin", "tofu", *flags, "--tofu-config.keep", 0.4)

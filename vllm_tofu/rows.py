@@ -28,6 +28,8 @@ class Encoded:
     """[M] bool, on the host: the places that the rows came from. `None` is all."""
     hints: object = None
     """What a method asked of the encoder, beyond the rows."""
+    unskipped: "Encoded | None" = None
+    """All M rows, for a baseline, which takes only its count from these."""
 
     @property
     def tokens(self) -> int:

@@ -1,5 +1,8 @@
 """Views into the encoder that do not depend on the adapters."""
 
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import torch
@@ -7,7 +10,6 @@ from PIL import Image
 from rich.progress import Progress
 from torch.nn.functional import adaptive_avg_pool2d
 from transformers import AutoImageProcessor
-from vllm_tofu.integration.offline import Offline
 
 from tests.models.answer import QUESTION
 from tests.models.engine import conversation, greedy
@@ -15,12 +17,14 @@ from tests.models.media import frames
 from tests.models.oracle import answer_from, encode, stock_prompt, stock_rows, transformers_model
 from tests.server import PICTURES
 from vllm_tofu.integration.offline import Offline
-from vllm_tofu.measure.questions import load_questions
+from vllm_tofu.measure.inputs import load_queries
 from vllm_tofu.models import adapter_for
+from vllm_tofu.profiles.format import Costs
 from vllm_tofu.tools.calibration.calibrate import Calibrator
 from vllm_tofu.tools.calibration.split import group_by_image
 
-STEMS = ("patch_embedding", "patch_embeddings.projection")
+STEMS = ("patch_embedding", "patch_embeddings.projection", "patch_embed.proj")
+COSTS = Costs(encoder=1, language_model=1)
 
 
 @torch.inference_mode()
@@ -63,21 +67,42 @@ def follow_the_spot(engine):
     }
 
 
-def tiles_encoded(engine, media, tau):
-    """How many tiles reach the encoder's first convolution."""
+@contextmanager
+def counting_input(engine):
+    """How many tiles, or patches, reach the encoder's first layer in each call."""
     stem = next(m for name, m in engine.model.named_modules() if name.endswith(STEMS))
     batches = []
-    engine.forget()
     with stem.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0]))):
+        yield batches
+
+
+def tiles_encoded(engine, media, tau):
+    engine.forget()
+    with counting_input(engine) as batches:
         return engine.ask(media, tau=tau), sum(batches)
 
 
 def calibrate(engine, tolerances):
-    groups = group_by_image(load_questions(PICTURES[0].parent)[:3])
-    offline, silent = Offline(engine.llm), Progress(disable=True)
-    with patch("vllm_tofu.tools.calibration.calibrate.HALVINGS", 3):
-        profiles = [Calibrator(offline, each, 0.2, 3, silent).run(groups) for each in tolerances]
-    return [profile.calibration.fitted for profile in profiles]
+    """What each tolerance chose, and how often the model's encoder ran for it."""
+    groups = group_by_image(load_queries(PICTURES[0].parent)[:3])
+    offline, silent, found = Offline(engine.llm), Progress(disable=True), []
+    quick = {
+        "SKIP_LEVELS": ((1.0, 0.01),),
+        "FUSION_LEVELS": (0.6,),
+        "measure_costs": lambda *_: COSTS,
+    }
+    with (
+        TemporaryDirectory() as work,
+        patch.multiple("vllm_tofu.tools.calibration.calibrate", **quick),
+        patch("vllm_tofu.tools.calibration.network.STEPS", (20, 20)),
+        patch("vllm_tofu.tools.calibration.samples.DESCRIPTION_TOKENS", 4),
+    ):
+        for tolerance in tolerances:
+            with counting_input(engine) as batches:
+                profile = Calibrator(offline, tolerance, 0.2, 3, silent).run(groups, Path(work))
+            found.append((profile.calibration.fitted, sum(batches)))
+    offline.use(None)
+    return found
 
 
 def mosaic_of(engine, size):

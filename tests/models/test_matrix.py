@@ -99,11 +99,44 @@ def the_processor_gives_the_mosaics_shape(engine, family):
     assert engine.call("probes:mosaic_of", (400, 900)) == (columns, rows)
 
 
-@check(lambda family: not family.quick)
-def calibrate_follows_the_tolerance(engine, family):
-    strict, lax = engine.call("probes:calibrate", [0.001, 1])
+@check(lambda family: not family.quick or family.mrope)
+def calibrate_follows_the_tolerance_and_encodes_once(engine, family):
+    (lax, first), (strict, again) = engine.call("probes:calibrate", [1, 0.001])
     assert strict.divergence <= 0.001 < lax.divergence
     assert 0.2 <= lax.kept < strict.kept
+    assert again == 0 < first
+
+
+@check(lambda family: family.tiled or family.mrope)
+def what_is_encoded_matches_the_oracle_and_the_rest_is_not_run(engine, family):
+    media = ["clip", "spot", "wide"] if family.video else ["spot", "wide"]
+    answer, expected, share_run = engine.call("skipping:against_the_oracle", media)
+    assert_same(answer, expected)
+    tofu = answer.tofu
+    assert all(i["tokens_out"] == i["tokens_encoded"] < i["tokens_in"] for i in tofu["images"][:-1])
+    assert share_run <= tofu["tokens_encoded"] / tofu["tokens_in"] + 0.03 * family.layout
+
+
+@check(lambda family: family.tiled)
+def small_print_is_encoded_also_when_faint_or_coloured(engine, family):
+    blank, *printed = engine.call("skipping:encoded_with_print")
+    assert all(blank < count for count in printed)
+
+
+@check(lambda family: family.checkpoint == "internvl")
+def settings_decide_what_is_skipped(engine, family):
+    def encoded(**settings):
+        tofu = engine.call("skipping:ask", ["wide"], **settings).tofu
+        return tofu["tokens_encoded"] / tofu["tokens_in"], tofu["tokens_out"] / tofu["tokens_in"]
+
+    default = encoded(max_detail=9)
+    assert default[0] == default[1] < 0.3
+    for settings in {"skip": False}, {"tau": 0.9}, {"tau": "paper"}, {"elsewhere": True}:
+        assert encoded(max_detail=9, **settings)[0] == 1
+    assert encoded(max_detail=9, method="random") == (1, default[1])
+    share, kept = encoded(max_detail=9, keep=0.5)
+    assert 0.475 <= kept <= 0.5 <= share < 0.7
+    assert 0.6 <= encoded(max_detail=9, min_keep=0.6)[1] < 0.8
 
 
 @check(lambda family: family.video)

@@ -2,7 +2,9 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import httpx
 import pytest
 from PIL import Image
 
@@ -50,7 +52,7 @@ def busy(started):
 def background(busy):
     with ThreadPoolExecutor(48) as pool:
         yield pool.submit
-        if busy.process.poll() is None:  # A failed test must not leave its requests waiting.
+        with suppress(httpx.TransportError):  # A failed test must not leave its requests waiting.
             busy.http.post("/resume")
 
 

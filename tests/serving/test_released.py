@@ -20,16 +20,17 @@ def upgraded(tmp_path_factory):
     profile["model"] |= {"name": str(checkpoint("llava")), "weights": None}
     (path := tmp_path_factory.mktemp("released") / "profile.json").write_text(json.dumps(profile))
     flags = ["--dtype", "float32", "--max-model-len", 1024, "--tofu-config.profile", path]
-    flags += ["--tofu-config.allow", "tau,keep,budget,scope,method,seed"]
+    flags += ["--tofu-config.allow", "tau,keep,budget,scope,positions,method,seed"]
     with serve(checkpoint("llava"), *flags) as server:
         yield server
 
 
 @pytest.mark.parametrize("then", SERVED, ids=lambda then: str(then["settings"]))
 def test_the_same_tokens_and_answers(upgraded, then):
-    now = upgraded.chat(
-        [PICTURES[0], PICTURES[2], PICTURES[5]], tofu=then["settings"], logprobs=True
-    )
-    assert now["tofu"]["rule"] == then["rule"]
+    # The changelog's step for those who want the cautious rule as it was.
+    upgrades = then["rule"] == "cautious"
+    settings = {"tau": 0.96, "positions": "keep"} if upgrades else then["settings"]
+    now = upgraded.chat([PICTURES[0], PICTURES[2], PICTURES[5]], tofu=settings, logprobs=True)
+    assert now["tofu"]["rule"] == ("fixed" if upgrades else then["rule"])
     assert [image["tokens_out"] for image in now["tofu"]["images"]] == then["tokens_out"]
     assert logprobs(now) == pytest.approx(then["logprobs"], abs=2e-3)

@@ -5,7 +5,7 @@ and `calibrate` come through `Pipeline.run`, and differ only in their courier.
 """
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, Protocol, TypeVar
 
 from vllm_tofu.errors import Refusal
@@ -62,7 +62,11 @@ class Pipeline:
     metrics: Metrics
 
     async def run(self, prompt: P, request: Request, courier: Courier) -> Outcome[P]:
-        choice, slots = request.choice, prompt.slots
+        slots = prompt.slots
+        resolutions = {code for slot in slots if (code := slot.item.resolution) is not None}
+        request = replace(
+            request, choice=(choice := self.rules.settle(request.choice, resolutions))
+        )
         report = Report(choice.name, choice.preset)
         if choice.rule is None or not slots:
             report.images = [ImageReport.untouched(slot.item.tokens) for slot in slots]

@@ -9,7 +9,7 @@ from vllm_tofu.rule import Budget, Keep, PaperThreshold, Rule, Threshold
 from vllm_tofu.settings import REQUEST_PREFIX, Config, SettingError, Settings
 
 PAPER = Rule("paper", PaperThreshold())
-CAUTIOUS = Rule("cautious", Threshold(0.96, floor=0.5))
+CAUTIOUS = Rule("cautious", Threshold(0.975, floor=0.5))
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Choice:
     whole_request: bool = False
     wants_positions: bool = False
     preset: str | None = None
+    without_profile: "Choice | None" = None
 
     @property
     def name(self) -> str:
@@ -48,14 +49,25 @@ class Rules:
         rule = self._amount(settings)
         # A number and the paper's rule are Algorithm 1 exactly, on all of stock's rows.
         literal = isinstance(settings.tau, float) or rule is PAPER
+        skips = bool(rule.profile and self.profile and self.profile.skipping)
+        # A baseline encodes everything, and asks what would be skipped only to learn the count.
+        skips &= isinstance(rule.amount, Threshold) or not METHODS[method].meets_any_target
         rule = replace(
             rule,
             min_keep=max(rule.min_keep, self.config.min_keep),
             method=method,
+            skip=skips and settings.skip is not False,
             seed=0 if method == "tofu" else settings.seed or 0,
         )
         wants_positions = settings.positions == "keep" if settings.positions else not literal
-        return Choice(rule, settings.scope == "request", wants_positions, preset)
+        fallback = replace(self, profile=None).choose(model, asked) if rule.profile else None
+        return Choice(rule, settings.scope == "request", wants_positions, preset, fallback)
+
+    def settle(self, choice: Choice, resolutions: set[int]) -> Choice:
+        """The profile is used only at resolutions where it was checked."""
+        if self.profile and choice.without_profile and not self.profile.was_checked_at(resolutions):
+            return choice.without_profile
+        return choice
 
     def _amount(self, settings: Settings) -> Rule:
         if isinstance(settings.tau, float):

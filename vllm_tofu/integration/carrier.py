@@ -10,7 +10,7 @@ from vllm.multimodal.inputs import (
     MultiModalKwargsItem,
 )
 
-from vllm_tofu.models.item import MOSAIC_COLUMNS
+from vllm_tofu.models.item import MOSAIC_COLUMNS, RESOLUTION
 
 ROWS = "tofu_rows"
 
@@ -32,5 +32,6 @@ def embed_multimodal(
     original: Callable[..., Sequence[Tensor]], **kwargs: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     """Fused rows skip the encoder. vLLM never batches them with pixels, whose keys differ."""
-    kwargs.pop(MOSAIC_COLUMNS, None)
+    for note in MOSAIC_COLUMNS, RESOLUTION:
+        kwargs.pop(note, None)
     return list(kwargs[ROWS]) if ROWS in kwargs else original(**kwargs)

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
-from vllm.v1.engine.exceptions import EngineDeadError
-
 from vllm_tofu.errors import Refusal
 from vllm_tofu.frontend.metrics import PresetMetrics
 from vllm_tofu.frontend.report import Report
@@ -57,10 +55,8 @@ class Exchange:
         self.metrics.waiting.inc()
         try:
             results = await self._send(pieces)
-        except BaseException as error:
+        except BaseException:
             self.leave()
-            if isinstance(error, EngineDeadError):
-                self.check_open()  # An engine that was told to stop has not failed.
             raise
         finally:
             self.metrics.waiting.dec()

@@ -5,15 +5,16 @@ import json
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
-from vllm_tofu.integration.state import State
 from vllm_tofu.settings import merge
 
 if TYPE_CHECKING:
     from vllm import EngineArgs
 
 Parsed = tuple[argparse.Namespace, list[str]]
-FROM_COMMAND_LINE = State(bool)
+FROM_COMMAND_LINE: "WeakValueDictionary[int, EngineArgs]" = WeakValueDictionary()
+"""By `id`. They cannot be hashed, and vLLM takes any attribute of theirs for an argument."""
 
 
 def add_cli_args(
@@ -39,7 +40,7 @@ def from_cli_args(
     original: Callable[..., "EngineArgs"], cls: type, args: argparse.Namespace
 ) -> "EngineArgs":
     engine_args = original(cls, _switch_on(args))  # A program may have built `args` itself.
-    FROM_COMMAND_LINE.set(engine_args, True)
+    FROM_COMMAND_LINE[id(engine_args)] = engine_args
     return engine_args
 
 

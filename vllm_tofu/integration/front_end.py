@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from http import HTTPStatus
@@ -30,6 +30,7 @@ from vllm_tofu.integration.state import State
 from vllm_tofu.messages import Status
 from vllm_tofu.models import adapter_for
 from vllm_tofu.profiles.format import Profile
+from vllm_tofu.profiles.resolution import Resolution, code_of, resolution_of
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
@@ -65,6 +66,11 @@ class FrontEnd:
     def prompt(self, data: PromptDict) -> RenderedPrompt:
         return RenderedPrompt(data, self.adapter.modalities)
 
+    def resolution(self, options: Mapping[str, object]) -> Resolution:
+        """Under a request's `mm_processor_kwargs`, over the server's."""
+        info = self._processor.renderer.get_mm_processor().info
+        return resolution_of(info.get_hf_processor(), info.ctx.get_merged_mm_kwargs(options))
+
     def check_sampling(self, params: "SamplingParams") -> None:
         """As vLLM will after the first trip. Its check settles some fields, so it gets a copy."""
         self._processor._validate_params(deepcopy(params), ("generate",))
@@ -73,11 +79,13 @@ class FrontEnd:
         config, name = self.config, self.vllm_config.model_config.served_model_name
         profile = Profile.model_validate_json(status.profile) if status.profile else None
         rules = Rules(config, self.adapter, profile)
-        rule = rules.choose(None).name
-        source = config.profile or "the one shipped for these weights"
-        logger.info(
-            "tofu: the rule is %s, and the profile is %s", rule, source if profile else "none"
-        )
+        resolution = self.resolution({})
+        rule = rules.settle(rules.choose(None), {code_of(resolution)}).name
+        source = (config.profile or "the one shipped for these weights") if profile else "none"
+        logger.info("tofu: the rule is %s, and the profile is %s", rule, source)
+        if profile and not profile.was_checked_at({code_of(resolution)}):
+            message = "tofu: the profile is not used at %s, since it was checked only at %s"
+            logger.warning(message, resolution, profile.resolutions)
         largest_item = self._processor.mm_encoder_cache_size
         return Pipeline(
             rules,

@@ -7,6 +7,7 @@ _ENGINE = "vllm.v1.engine"
 _CONFIG = "vllm.config"
 _OPENAI = "vllm.entrypoints.openai"
 _LAYERS = "vllm.model_executor.layers.attention"
+_BLOCKS = "attn_backend cu_seqlens prepare_encoder_metadata rotary_pos_emb_cos rotary_pos_emb_sin"
 
 # "module:class", or a module alone: its names
 NAMES = {
@@ -21,13 +22,13 @@ NAMES = {
     ),
     f"{_CONFIG}.model:ModelConfig": (
         "architecture dtype get_head_size get_hidden_size get_total_num_hidden_layers "
-        "get_total_num_kv_heads hf_config hf_text_config max_model_len multimodal_config revision "
-        "runner_type served_model_name supports_multimodal_inputs uses_mrope "
-        "using_transformers_backend"
+        "get_total_num_kv_heads hf_config hf_text_config max_model_len multimodal_config "
+        "quantization revision runner_type served_model_name supports_multimodal_inputs "
+        "uses_mrope using_transformers_backend"
     ),
     f"{_CONFIG}.multimodal:MultiModalConfig": (
         "mm_encoder_only mm_encoder_tp_mode mm_hasher_algorithm mm_processor_cache_gb "
-        "mm_processor_cache_type mm_tensor_ipc video_pruning_rate"
+        "mm_processor_cache_type mm_processor_kwargs mm_tensor_ipc video_pruning_rate"
     ),
     f"{_CONFIG}.cache:CacheConfig": "cache_dtype",
     f"{_CONFIG}.compilation:CompilationConfig": "cudagraph_mm_encoder",
@@ -41,7 +42,7 @@ NAMES = {
         "supports_mrope get_mrope_input_positions"
     ),
     # The front end.
-    "vllm.entrypoints.llm:LLM": "llm_engine renderer from_engine_args collective_rpc",
+    "vllm.entrypoints.llm:LLM": "llm_engine renderer from_engine_args collective_rpc get_tokenizer",
     "vllm.entrypoints.common.offline:OfflineInferenceMixin": "_preprocess_chat_one",
     "vllm.entrypoints.generate.base.serving:GenerateBaseServing": "_get_priority engine_client",
     f"{_OPENAI}.chat_completion.serving:OpenAIServingChat": "default_sampling_params",
@@ -94,6 +95,12 @@ NAMES = {
         "compute_logits embed_multimodal load_weights"
     ),
     "vllm.model_executor.models.clip:CLIPAttention": "attn tp_size",
+    "vllm.v1.attention.backends.registry:AttentionBackendEnum": "FLASHINFER",
+    "vllm.model_executor.models.qwen2_vl:Qwen2VisionTransformer": _BLOCKS,
+    "vllm.model_executor.models.qwen2_5_vl:Qwen2_5_VisionTransformer": (
+        f"{_BLOCKS} cu_window_seqlens reverse_indices window_index"
+    ),
+    "vllm.model_executor.models.qwen3_vl:Qwen3_VisionTransformer": f"{_BLOCKS} pos_embeds",
     f"{_LAYERS}.attention:Attention": "head_size impl",
     f"{_LAYERS}.mm_encoder_attention:MMEncoderAttention": "num_heads scale",
 }

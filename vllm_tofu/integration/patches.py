@@ -35,7 +35,7 @@ PATCHES = {
         # Rendering.
         "vllm.renderers.base:BaseRenderer._apply_prompt_extras": "front_end:name_media",
         f"{_PROCESSOR}._merge_mm_kwargs": "processor:merge_mm_kwargs",
-        f"{_PROCESSOR}._get_mm_prompt_updates": "processor:note_mosaics",
+        f"{_PROCESSOR}._get_mm_prompt_updates": "processor:note_cuts",
         f"{_ENGINE}.input_processor:InputProcessor.process_inputs": "front_end:limit_answer",
         # Routes.
         "vllm.renderers.online_renderer:OnlineRenderer.preprocess_chat": "routes:preprocess_chat",

@@ -7,43 +7,43 @@ from typing import TYPE_CHECKING
 import torch
 from vllm.multimodal.cache import MultiModalProcessorOnlyCache
 from vllm.multimodal.inputs import MultiModalKwargsItems
-from vllm.multimodal.parse import ImageProcessorItems, MultiModalDataItems
+from vllm.multimodal.parse import MultiModalDataItems
 
 from vllm_tofu.integration.carrier import field
 from vllm_tofu.integration.front_end import FRONT_END
 from vllm_tofu.models.base import Resized
-from vllm_tofu.models.item import MOSAIC_COLUMNS, Item
+from vllm_tofu.models.item import MOSAIC_COLUMNS, RESOLUTION, Item
+from vllm_tofu.profiles.resolution import code_of
 
 if TYPE_CHECKING:
     from vllm.multimodal.processing.processor import BaseMultiModalProcessor as Processor
 
 
-def note_mosaics(
+def note_cuts(
     original: Callable[..., object],
     processor: "Processor",
     mm_items: MultiModalDataItems,
     hf_processor_mm_kwargs: Mapping[str, object],
     out_mm_kwargs: MultiModalKwargsItems,
 ) -> object:
-    """The last place where an image's size and its tiles are seen together, before the cache."""
+    """Notes on each item how it was cut, at the last place where that is known."""
     updates = original(processor, mm_items, hf_processor_mm_kwargs, out_mm_kwargs)
     front_end, images = FRONT_END.get(processor), mm_items.get("image")
-    if front_end and isinstance(images, ImageProcessorItems):
-        options = processor.info.ctx.get_merged_mm_kwargs(hf_processor_mm_kwargs)
-        for index, data in enumerate(out_mm_kwargs.get("image", [])):
-            size, pixels = images.get_image_size(index), Item("image", data, 0).pixels
-            assert pixels is not None
-            image = Resized(
-                size.height,
-                size.width,
-                pixels,
-                lambda: processor.info.get_hf_processor(**hf_processor_mm_kwargs),
-                options,
-            )
-            columns = front_end.adapter.mosaic_columns(image)
-            # All of a family's images have it, since vLLM batches only items with equal keys.
-            if columns is not None:
-                data[MOSAIC_COLUMNS] = field(torch.tensor(columns), keep_on_cpu=True)
+    if front_end is None or not out_mm_kwargs:
+        return updates
+    code = torch.tensor(code_of(front_end.resolution(hf_processor_mm_kwargs)))
+    for modality, items in out_mm_kwargs.items():
+        for index, data in enumerate(items):
+            if (pixels := Item(modality, data, 0).pixels) is None:
+                continue
+            # All of a family's items get the same fields, since vLLM batches only such.
+            data[RESOLUTION] = field(code, keep_on_cpu=True)
+            if modality == "image":
+                size, cutter = images.get_image_size(index), processor.info.get_hf_processor()
+                options = processor.info.ctx.get_merged_mm_kwargs(hf_processor_mm_kwargs)
+                image = Resized(size.height, size.width, pixels, cutter, options)
+                if (columns := front_end.adapter.mosaic_columns(image)) is not None:
+                    data[MOSAIC_COLUMNS] = field(torch.tensor(columns), keep_on_cpu=True)
     return updates
 
 

@@ -7,12 +7,15 @@ their length; those of other routes, such as `/tokenize`, are left as they are.
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
+
+from vllm.v1.engine.exceptions import EngineDeadError
 
 from vllm_tofu.frontend.metrics import outcome_of_status
 from vllm_tofu.frontend.pipeline import Request
 from vllm_tofu.frontend.positions import AnswerLength
+from vllm_tofu.frontend.rules import Choice
 from vllm_tofu.frontend.waiting import Place
 from vllm_tofu.integration.exchange import Exchange, current
 from vllm_tofu.integration.front_end import as_vllm_errors, outcome_of
@@ -60,6 +63,9 @@ async def handle(
         exchange.leave()
         if exchange.concerns_us:
             exchange.metrics.count(outcome_of(error))
+        if isinstance(error, EngineDeadError):
+            with as_vllm_errors():
+                exchange.check_open()  # An engine that was told to stop has not failed.
         raise
     finally:
         current.reset(token)
@@ -142,7 +148,7 @@ def _wishes(exchange: Exchange, body: "Body") -> Request:
     choice = front_end.pipeline.rules.choose(model, asked)
     if body.kv_transfer_params and front_end.vllm_config.kv_transfer_config:
         # Prefill and decode servers could fuse to different lengths, and they must agree.
-        choice = replace(choice, rule=None)
+        choice = Choice(None, preset=choice.preset)
     fields = dict(body)
     limits = (
         fields.get(key) for key in ("max_output_tokens", "max_completion_tokens", "max_tokens")

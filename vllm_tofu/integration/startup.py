@@ -42,7 +42,7 @@ def configure(
         names = engine_args.served_model_name or vllm_config.model_config.served_model_name
         refusals.check(vllm_config, config, [names] if isinstance(names, str) else names)
     except TofuError as error:
-        if FROM_COMMAND_LINE.get(engine_args):
+        if id(engine_args) in FROM_COMMAND_LINE:
             raise SystemExit(f"tofu: {error}") from None
         raise
     # The mirrored caches assume that what is rendered is submitted, and a fused prompt is not.

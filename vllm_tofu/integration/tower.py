@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import groupby
 
@@ -14,24 +13,40 @@ from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.multimodal.utils import group_and_batch_mm_kwargs
 
 from vllm_tofu.errors import TofuError
+from vllm_tofu.integration.blocks import only_blocks, takes_blocks
+from vllm_tofu.models.base import Adapter
 from vllm_tofu.models.item import Item
 from vllm_tofu.models.tiles import ClassAttention
+from vllm_tofu.worker.encode import Masks
 
 
-@dataclass
 class VllmTower:
-    model: nn.Module
-    device: torch.device
+    def __init__(self, model: nn.Module, device: torch.device, adapter: Adapter) -> None:
+        self.model, self.device = model, device
+        self._block_encoder = adapter.block_encoder(model)
+        self.takes_blocks = self._block_encoder is not None and takes_blocks(self._block_encoder)
 
-    def embed(self, items: list[Item]) -> list[Tensor]:
+    def embed(self, items: list[Item], blocks: Masks | None = None) -> list[Tensor]:
         rows: list[Tensor] = []
+        masks = blocks or [None] * len(items)
         for modality, alike in groupby(items, lambda item: item.modality):
             inputs = [(modality, item.data) for item in alike]
             # Clips go one by one: some models cannot batch those of different lengths.
             for batch in [inputs] if modality == "image" else [[one] for one in inputs]:
-                for _, _, kwargs in group_and_batch_mm_kwargs(batch, device=self.device):
-                    rows.extend(self.model.embed_multimodal(**kwargs))  # type: ignore[operator]
+                for _, count, kwargs in group_and_batch_mm_kwargs(batch, device=self.device):
+                    these = slice(len(rows), len(rows) + count)
+                    with self._only(items[these], masks[these]):
+                        rows.extend(self.model.embed_multimodal(**kwargs))  # type: ignore[operator]
         return rows
+
+    def _only(self, items: list[Item], masks: Masks) -> AbstractContextManager[None]:
+        if self._block_encoder is None or all(mask is None or mask.all() for mask in masks):
+            return nullcontext()
+        chosen = [
+            torch.ones(item.tokens, dtype=torch.bool) if mask is None else mask
+            for item, mask in zip(items, masks, strict=True)
+        ]
+        return only_blocks(self._block_encoder, torch.cat(chosen))
 
     @contextmanager
     def class_attention(self) -> Iterator[ClassAttention]:

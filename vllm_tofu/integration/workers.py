@@ -26,6 +26,7 @@ from vllm_tofu.profiles.fingerprint import fingerprint, sample_tensor
 from vllm_tofu.profiles.format import Profile
 from vllm_tofu.worker.encode import Encoder
 from vllm_tofu.worker.stages import Stages
+from vllm_tofu.worker.store import TensorStore
 from vllm_tofu.worker.workspace import HOST_LIMIT, Workspace
 
 if TYPE_CHECKING:
@@ -93,15 +94,8 @@ def start(worker: "Worker", profile: Profile | None, max_series_tokens: int | No
     # The encoder is sharded over the first stage's ranks, and one of them can reduce for all.
     if get_pp_group().is_first_rank:
         device, adapter = torch.device(worker.device), adapter_for(config.model_config)
-        reduces = get_tp_group().is_first_rank
-        state.stages = Stages(
-            Encoder(VllmTower(model, device), adapter),
-            Importance(profile.method, device) if profile else None,
-            device,
-            step_tokens(config),
-            reduces=reduces,
-        )
-        if reduces:
+        use(worker, profile)
+        if reduces := get_tp_group().is_first_rank:
             self_check(device, config.model_config.dtype)
         if reduces and device.type != "cpu":
             workspace = workspace_of(config, adapter, weighted=profile is not None)
@@ -112,6 +106,20 @@ def start(worker: "Worker", profile: Profile | None, max_series_tokens: int | No
             logger.info("tofu: %.2f GiB of the device are set aside for fusion", size / 2**30)
             state.workspace = torch.empty(size, dtype=torch.uint8, device=device)
     return max_series_tokens or HOST_LIMIT
+
+
+def use(worker: "Worker", profile: Profile | None, store: TensorStore | None = None) -> None:
+    """`calibrate` calls this again, between requests, for each profile that it tries."""
+    if get_pp_group().is_first_rank:
+        device, adapter = torch.device(worker.device), adapter_for(worker.vllm_config.model_config)
+        tower = VllmTower(worker.get_model(), device, adapter)
+        WORKER.of(worker).stages = Stages(
+            Encoder(tower, adapter, profile.skipping if profile else None, store),
+            Importance(profile.method, device) if profile else None,
+            device,
+            step_tokens(worker.vllm_config),
+            reduces=get_tp_group().is_first_rank,
+        )
 
 
 def workspace_of(vllm_config: "VllmConfig", adapter: Adapter, *, weighted: bool) -> Workspace:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import ClassVar, Protocol
 
 import torch
@@ -21,8 +22,8 @@ class Encoder(Protocol):
 
     adapter: Adapter
 
-    def encode(self, pieces: list[Piece]) -> list[Encoded]:
-        """As one batch, less the pixels that the selectors leave out."""
+    def encode(self, pieces: list[Piece], *, skip: bool = True) -> list[Encoded]:
+        """As one batch, less what each one's rule lets it `skip`."""
 
     def encode_whole(self, item: Item) -> Encoded:
         """Alone, with every tile passing through the encoder."""
@@ -40,7 +41,6 @@ class Method(ABC):
         return None
 
     def encode(self, encoder: Encoder, pieces: list[Piece]) -> list[Encoded]:
-        """Override this to learn more from the encoder, and leave that in `hints`."""
         return encoder.encode(pieces)
 
     @abstractmethod
@@ -60,12 +60,23 @@ class Dropping(Method):
     def choose(self, image: Encoded, count: int, seed: int) -> Tensor:
         """[count] indices into the image's visual rows, in any order."""
 
+    def encode_all(self, encoder: Encoder, pieces: list[Piece]) -> list[Encoded]:
+        """Every row. Override this to learn more from the encoder, and leave that in `hints`."""
+        return encoder.encode(pieces, skip=False)
+
+    def encode(self, encoder: Encoder, pieces: list[Piece]) -> list[Encoded]:
+        return [
+            replace(encoder.encode([piece])[0], unskipped=whole) if piece.job.rule.skip else whole
+            for piece, whole in zip(pieces, self.encode_all(encoder, pieces), strict=True)
+        ]
+
     def reduce(self, series: Series, grouping: Grouping) -> list[Reduced]:
         return self.reduce_to(series, series.counts(grouping.assignment), grouping.tau)
 
     def reduce_to(self, series: Series, counts: list[int], tau: float | None) -> list[Reduced]:
         results = []
-        for index, (image, count) in enumerate(zip(series.images, counts, strict=True)):
+        for index, (counted, count) in enumerate(zip(series.images, counts, strict=True)):
+            image = counted.unskipped or counted
             wanted = min(max(count - image.layout_count, 1), image.visual_count)
             chosen = self.choose(image, wanted, (series.rule.seed + index) % 2**63)
             places = chosen.to(image.rows.device).sort().values

@@ -27,7 +27,7 @@ class HiRED(Dropping):
             problem = 'must be "image": HiRED works within one image'
             raise SettingError(f"{REQUEST_PREFIX}scope", problem)
 
-    def encode(self, encoder: Encoder, pieces: list[Piece]) -> list[Encoded]:
+    def encode_all(self, encoder: Encoder, pieces: list[Piece]) -> list[Encoded]:
         images = []
         for piece in pieces:
             with encoder.class_attention() as seen:

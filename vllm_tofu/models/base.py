@@ -1,6 +1,6 @@
 """What the plugin must know about a family of models. The defaults suit most."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ class Resized(NamedTuple):
     width: int
     tiles: Tensor
     """[T, 3, side, side], with the thumbnail."""
-    processor: Callable[[], "ProcessorMixin"]
+    processor: "ProcessorMixin"
     options: Mapping[str, object]
     """The server's `mm_processor_kwargs`, and the request's."""
 
@@ -71,6 +71,14 @@ class Adapter:
         """All that the tile encoder reads of an item, as [T, ...] tensors with the pixels first."""
         pixels = item.pixels
         return [] if pixels is None else [pixels.reshape(-1, *pixels.shape[-3:])]
+
+    def block_encoder(self, model: nn.Module) -> nn.Module | None:
+        """The module that encodes whole pictures, if it can be given some of their blocks."""
+        return None
+
+    def blocks(self, item: Item) -> Tensor:
+        """[frames, h, w, values]: the pixels of each row, for a family with a block encoder."""
+        raise NotImplementedError
 
     def positions_taken(self, item: Item) -> int:
         """How far the item's visual tokens move the position of the text after them."""

@@ -15,7 +15,7 @@ class Idefics3(Adapter):
         return one_after_another(item["pixel_values"], item.tokens, item.mosaic_columns)
 
     def mosaic_columns(self, image: Resized) -> int | None:
-        splitter = image.processor().image_processor
+        splitter = image.processor.image_processor
         _, _, columns = splitter.get_number_of_image_patches(
             image.height, image.width, dict(image.options)
         )

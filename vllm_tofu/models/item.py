@@ -7,6 +7,8 @@ from vllm.multimodal.inputs import MultiModalKwargsItem
 
 MOSAIC_COLUMNS = "tofu_mosaic_columns"
 """The field in which the processor's choice is kept, since the pixels do not show it."""
+RESOLUTION = "tofu_resolution"
+"""The field with the code of the processor's settings."""
 
 
 @dataclass
@@ -28,5 +30,13 @@ class Item:
         return int(self[MOSAIC_COLUMNS]) if MOSAIC_COLUMNS in self.data else None
 
     @property
+    def resolution(self) -> int | None:
+        return int(self[RESOLUTION]) if RESOLUTION in self.data else None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self[key] for key in sorted(self.data) if isinstance(self[key], Tensor)]
+
+    @property
     def nbytes(self) -> int:
-        return sum(self[key].nbytes for key in self.data if isinstance(self[key], Tensor))
+        return sum(tensor.nbytes for tensor in self.tensors)

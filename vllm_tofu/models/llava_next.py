@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from vllm_tofu.models.item import Item
 from vllm_tofu.models.llava import Llava
-from vllm_tofu.models.tiles import Tile, cut, grid
+from vllm_tofu.models.tiles import Tile, cut, grid, one_after_another
 
 ONEVISION_MAX_TILES = 9
 
@@ -26,6 +26,8 @@ class LlavaNext(Llava):
     def tiles(self, item: Item) -> list[Tile]:
         from transformers.models.llava_next import modeling_llava_next as geometry
 
+        if item.modality == "video":
+            return one_after_another(item["pixel_values_videos"], item.tokens, None)
         pixels, size = item["pixel_values"], item["image_sizes"].tolist()
         side = self.encoder_config.image_size // self.encoder_config.patch_size
         rows, columns = geometry.get_anyres_image_grid_shape(

@@ -2,6 +2,8 @@
 
 from typing import ClassVar
 
+from torch import Tensor, nn
+
 from vllm_tofu.models.base import Adapter
 from vllm_tofu.models.item import Item
 from vllm_tofu.models.tiles import Tile, grid
@@ -27,6 +29,15 @@ class Qwen2VL(Adapter):
         patches = item["pixel_values"].reshape(height, width, merge, merge, 3, -1, patch, patch)
         pixels = patches[:, :, :, :, :, 0].permute(4, 0, 2, 5, 1, 3, 6).flatten(4).flatten(1, 3)
         return [Tile(pixels, grid(0, height, width))]
+
+    def block_encoder(self, model: nn.Module) -> nn.Module | None:
+        # That mode deals whole pictures out to the ranks.
+        dealt_out = self.model_config.multimodal_config.mm_encoder_tp_mode == "data"
+        return None if dealt_out else getattr(model, "visual", None)
+
+    def blocks(self, item: Item) -> Tensor:
+        assert item.pixels is not None
+        return item.pixels.reshape(*self.shape(item), -1)
 
     def positions_taken(self, item: Item) -> int:
         frames, height, width = self.shape(item)

@@ -18,6 +18,10 @@ class Tile:
     place: tuple[int, int] | None = None
     """Its row and column in the mosaic of a split image. `None` for a whole picture."""
 
+    @property
+    def rows(self) -> Tensor:
+        return self.grid[self.grid >= 0]
+
 
 @dataclass
 class ClassAttention:

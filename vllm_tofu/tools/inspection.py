@@ -19,7 +19,7 @@ from torch.nn.functional import interpolate
 from vllm_tofu.errors import TofuError
 from vllm_tofu.measure.setting import Setting
 from vllm_tofu.models.tiles import Tile
-from vllm_tofu.rows import Reduced
+from vllm_tofu.rows import SKIPPED, Reduced
 
 if TYPE_CHECKING:
     from vllm_tofu.integration.offline import Offline
@@ -29,7 +29,7 @@ GAP = 0.04
 """Between tiles, as a share of a tile's width."""
 PANEL_INCHES = 4
 MAX_TILE_PIXELS = 512
-TINT, DROPPED = 0.6, (0.1, 0.1, 0.1, 0.85)
+TINT, DROPPED, NOT_ENCODED = 0.6, (0.1, 0.1, 0.1, 0.85), (0.45, 0.55, 0.75, 0.75)
 
 
 @dataclass
@@ -54,7 +54,7 @@ def inspect(
     ]
     for text, setting in settings:
         # Stock's path reports nothing, and gives what τ = 1 gives.
-        results = engine.reduce(prompt, **setting) or engine.reduce(prompt, tau=1)
+        results = engine.reduce(prompt, **setting).images or engine.reduce(prompt, tau=1).images
         scope = setting.get("scope", engine.config.scope)
         shared = scope == "request" and setting.get("method", "tofu") == "tofu"
         for image, result in zip(images, results, strict=True):
@@ -88,6 +88,8 @@ def draw(images: list[Inspected], path: Path) -> None:
         Patch(facecolor="tab:orange", alpha=TINT, label="one colour: fused into one token"),
         Line2D([], [], color="black", marker=".", linestyle="", label="where that token stands"),
     ]
+    if any(SKIPPED in result.groups for image in images for result in image.results.values()):
+        key.append(Patch(facecolor=NOT_ENCODED, label="veiled: not encoded"))
     figure.legend(handles=key, loc="outside lower center", ncols=len(key), frameon=False)
     figure.savefig(path, dpi=120, bbox_inches="tight")
 
@@ -101,7 +103,7 @@ def _draw_panel(
 ) -> None:
     result, sizes = image.results[setting], image.group_sizes[setting]
     colours = overlay(result.groups, sizes)
-    fused = (result.groups >= 0) & (sizes[result.groups] > 1)
+    fused = (result.groups >= 0) & (sizes[result.groups.clamp(min=0)] > 1)
     marked = fused & torch.zeros_like(fused).index_fill(0, result.kept, True)
     for tile, picture, box in zip(image.tiles, pictures, boxes, strict=True):
         left, right, bottom, top = box
@@ -120,15 +122,17 @@ def _draw_panel(
 def summary(result: Reduced) -> str:
     before, after = len(result.groups), len(result.rows)
     at_tau = "" if result.tau is None else f" at τ = {result.tau:.4g}"
-    return f"{before} → {after} tokens ({after / before:.0%}){at_tau}"
+    encoded = "" if result.tokens_encoded == before else f", {result.tokens_encoded} encoded"
+    return f"{before} → {after} tokens ({after / before:.0%}){at_tau}{encoded}"
 
 
 def overlay(groups: Tensor, sizes: Tensor) -> Tensor:
     """An RGBA colour for each input row: none if it stays alone, else its group's."""
     # Steps of the golden ratio keep groups with neighbouring numbers apart in hue.
     colours = torch.from_numpy(colormaps["hsv"](groups.numpy() * 0.618034 % 1))
-    colours[:, 3] = TINT * (sizes[groups] > 1)
+    colours[:, 3] = TINT * (sizes[groups.clamp(min=0)] > 1)
     colours[groups < 0] = colours.new_tensor(DROPPED)
+    colours[groups == SKIPPED] = colours.new_tensor(NOT_ENCODED)
     return colours
 
 

@@ -1,34 +1,39 @@
-"""Finds the lowest τ that keeps a model within a tolerance of stock, and checks it."""
+"""Finds the fastest profile that keeps a model within a tolerance of stock, and checks it."""
 
-import math
-from dataclasses import dataclass
-from statistics import fmean, stdev
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
 
-import torch
 from rich.progress import Progress
 
+from vllm_tofu.errors import Refusal
 from vllm_tofu.integration.offline import Offline
-from vllm_tofu.kernels.steps import finish
-from vllm_tofu.measure.intervals import Z
-from vllm_tofu.methods.importance import Importance
-from vllm_tofu.methods.series import Series
-from vllm_tofu.profiles.format import Calibration, Data, Finding, Measured, Profile, Weighting
-from vllm_tofu.rows import Encoded, Reduced
-from vllm_tofu.rule import Rule, Threshold
-from vllm_tofu.tools.calibration.network import fit
-from vllm_tofu.tools.calibration.samples import Comparison, Sample
+from vllm_tofu.measure.journal import digest, open_journal
+from vllm_tofu.measure.jsonl import Json
+from vllm_tofu.profiles.format import Calibration, Data, Measured, Profile, Skipping
+from vllm_tofu.tools.calibration import search
+from vllm_tofu.tools.calibration.bounds import least_tolerance, verdict
+from vllm_tofu.tools.calibration.measuring import Comparison, Folds, Meter
+from vllm_tofu.tools.calibration.network import fit_rating, fit_weighting
+from vllm_tofu.tools.calibration.samples import Sample, samples_of
 from vllm_tofu.tools.calibration.split import Group
-from vllm_tofu.worker.reduce import reduce
+from vllm_tofu.tools.calibration.stock import measure_costs, render
+from vllm_tofu.worker.store import TensorStore
 
 HOLD_OUT_EVERY = 4
 FOLDS = 3
-ENOUGH_HELD_OUT = 20
-DEPTHS = (0.0, 12.0)
-"""The range of −log(1 − τ) that is searched."""
-HALVINGS = 9
+SKIP_LEVELS = (
+    *((0.45, 0), (0.6, 0.005), (0.75, 0.01), (0.9, 0.015)),
+    *((1.05, 0.02), (1.2, 0.03), (1.4, 0.04), (2, 0.05)),
+)
+"""A tile's threshold, and the change up to which pixels repeat."""
+MAX_DETAIL = 0.47
+"""Print of up to 20 pixels measures more, however faint. Enlarged photos mostly measure less."""
+FUSION_LEVELS = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2)
+"""The shares of a usual image that the levels' τ keep."""
 
-Folds = list[tuple[Weighting, list[Sample]]]
-"""Groups of samples, each with a network that has not seen it."""
+Groups = list[list[Sample]]
 
 
 @dataclass
@@ -39,105 +44,121 @@ class Calibrator:
     max_tokens: int
     progress: Progress
 
-    def __post_init__(self) -> None:
-        self._device = torch.device(self.engine.device)
-        self._model = self.engine.identity
+    def run(self, questions: list[Group], work: Path, also_at: Sequence[Json] = ()) -> Profile:
+        """`work` keeps what has been computed. `also_at` are other `mm_processor_kwargs`."""
+        engine, model = self.engine, self.engine.adapter.model_config
+        tracked = self.progress.track(questions, description="Reading the images")
+        groups = [samples_of(group, index, self.max_tokens) for index, group in enumerate(tracked)]
+        setup = model.dtype, model.quantization, model.multimodal_config.mm_processor_kwargs
+        folder = work / digest(
+            engine.identity.weights or model.model, repr(setup), engine.resolution({})
+        )
+        with open_journal(folder / "comparisons.jsonl", Comparison) as journal:
+            engine.use(None)
+            costs = measure_costs(engine, groups[0][0])
+            stores = TensorStore(folder / "encoder"), TensorStore(folder / "stock")
+            self._meter = Meter(engine, costs, *stores, journal, self.progress)
+            return self._calibrate(groups, also_at)
 
-    def run(self, questions: list[Group]) -> Profile:
-        groups = [
-            [Sample.of(self.engine, question, self.max_tokens) for question in group]
-            for group in self.progress.track(questions, description="Asking stock")
-        ]
+    def _calibrate(self, groups: Groups, also_at: Sequence[Json]) -> Profile:
+        meter, data = self._meter, self._ask_stock(groups)
         held_out = groups[HOLD_OUT_EVERY - 1 :: HOLD_OUT_EVERY]
         del groups[HOLD_OUT_EVERY - 1 :: HOLD_OUT_EVERY]
 
-        # A network does better on what it was fitted on, and a τ chosen there would be too low.
-        folds: Folds = []
-        for fold in self.progress.track(range(FOLDS), description="Fitting"):
-            others = [s for n, group in enumerate(groups) if n % FOLDS != fold for s in group]
-            network = fit(others, self._device)
-            folds += [(network, group) for group in groups[fold::FOLDS]]
-        tau, fitted = self._search(folds)
-        method = fit([sample for group in groups for sample in group], self._device)
+        # A network does better on what it was fitted on, and levels chosen there would be too high.
+        parts = [[g for n, g in enumerate(groups) if n % FOLDS != fold] for fold in range(FOLDS)]
+        *blind, final = map(self._fit, self.progress.track([*parts, groups], description="Fitting"))
+        taus = self._taus(final, groups)
 
-        checked = None
-        if held_out:
-            checked = self._measure([(method, group) for group in held_out], tau, "Checking")
+        def folds(levels: search.Levels) -> Folds:
+            return [(_at(p, levels, taus), groups[n::FOLDS]) for n, p in enumerate(blind)]
+
+        found = search.explore(
+            (len(SKIP_LEVELS), len(taus)),
+            lambda levels: meter.time(folds(levels)),
+            lambda levels: meter.measure(folds(levels), "Skipping {}, fusing {}".format(*levels)),
+            self.tolerance,
+        )
+        levels = search.best(found, self.tolerance)
+        profile = _at(final, levels, taus)
+        checked = meter.measure([(profile, held_out)], "Checking") if held_out else None
+        elsewhere = [
+            (self.engine.resolution(options), self._check_at(options, profile, held_out or groups))
+            for options in also_at
+        ]
+        holding = [
+            resolution
+            for resolution, result in elsewhere
+            if least_tolerance(result, with_margin=False) <= self.tolerance
+        ]
         calibration = Calibration(
-            data=_size_of([sample for group in (*groups, *held_out) for sample in group]),
+            data=data,
             tolerance=self.tolerance,
-            fitted=fitted,
+            fitted=found[levels],
             held_out=checked,
             verdict=verdict(checked, len(held_out), self.tolerance),
+            costs=meter.costs,
+            tried=list(found.values()),
+            no_profile=meter.measure([(None, groups)], "With no profile"),
+            elsewhere=elsewhere,
         )
-        return self._profile(method, tau, calibration)
+        resolutions = [self.engine.resolution({}), *holding]
+        return profile.changed(calibration=calibration, resolutions=resolutions)
 
-    def _search(self, folds: Folds) -> tuple[float, Measured]:
-        """The upper end of the divergence's interval must be within the tolerance."""
-        (low, high), best = DEPTHS, None
-        for _ in self.progress.track(range(HALVINGS), description="Searching for τ"):
-            depth = (low + high) / 2
-            tau = round(-math.expm1(-depth), 8)
-            measured = self._measure(folds, tau, f"τ = {tau:.5f}")
-            if measured.divergence + (measured.margin or 0) <= self.tolerance:
-                high, best = depth, (tau, measured)
-            else:
-                low = depth
-        return best or (1, self._measure(folds, 1, "τ = 1"))
+    def _ask_stock(self, groups: Groups) -> Data:
+        self.engine.use(None, self._meter.encodings)
+        samples = [sample for group in groups for sample in group]
+        tracked = self.progress.track(samples, description="Asking stock")
+        sizes = [size for sample in tracked for size in self._meter.stock(sample).sizes.tolist()]
+        return Data(questions=len(samples), images=len(sizes), visual_tokens=sum(sizes))
 
-    def _measure(self, folds: Folds, tau: float, title: str) -> Measured:
-        groups: list[list[Comparison]] = []
-        task = self.progress.add_task(title)
-        for method, samples in self.progress.track(folds, task_id=task):
-            profile = self._profile(method, tau)
-            groups.append([s.compare(self.engine, self._reduce(s, profile)) for s in samples])
-        self.progress.remove_task(task)
-        each = [comparison for group in groups for comparison in group]
-        # Questions about one image are not independent, so each group counts once.
-        means = [fmean(comparison.divergence for comparison in group) for group in groups]
-        return Measured(
-            questions=len(each),
-            kept=round(sum(c.tokens_out for c in each) / sum(c.tokens_in for c in each), 4),
-            divergence=round(fmean(means), 5),
-            margin=round(Z * stdev(means) / len(means) ** 0.5, 5) if len(means) > 1 else None,
-            same_answers=sum(comparison.same_answer for comparison in each),
+    def _fit(self, groups: Groups) -> Profile:
+        """With networks for all that the data has, and no level set."""
+        samples, device = [sample for group in groups for sample in group], self.engine.device
+        rows = ((s.row_features, s.row_effects) for s in map(self._meter.stock, samples))
+        cells = ((s.cell_features, s.cell_effects) for s in map(self._meter.stock, samples))
+        kinds = {kind for s in map(self._meter.stock, samples) for kind in s.is_clip.tolist()}
+        skipping = Skipping(
+            rating=fit_rating(cells, len(samples), device),
+            max_detail=MAX_DETAIL,
+            image_change=0 if False in kinds else None,
+            clip_change=0 if True in kinds else None,
         )
-
-    def _reduce(self, sample: Sample, profile: Profile) -> list[Reduced]:
-        rule = Rule("profile", Threshold(profile.tau), profile.min_keep, profile=profile.digest)
-
-        def on_device(image: Encoded) -> Series:
-            layout = None if image.layout is None else image.layout.to(self._device)
-            return Series(
-                [Encoded(image.rows.to(self._device), layout, image.compared_columns)], rule
-            )
-
-        batch = list(map(on_device, sample.images))
-        return [
-            image for (image,) in finish(reduce(batch, Importance(profile.method, self._device)))
-        ]
-
-    def _profile(self, method: Weighting, tau: float, found: Calibration | None = None) -> Profile:
+        method = fit_weighting(rows, len(samples), device)
+        model, least = self.engine.identity, self.min_keep
         return Profile(
-            format=1,
-            model=self._model,
-            tau=tau,
-            min_keep=self.min_keep,
-            calibration=found,
-            method=method,
+            format=2, model=model, tau=1, min_keep=least, skipping=skipping, method=method
         )
 
+    def _taus(self, profile: Profile, groups: Groups) -> list[float]:
+        """τ has no scale that carries over between models, so a few images set it."""
+        self.engine.use(profile, self._meter.encodings)
+        found: dict[float, list[float]] = {share: [] for share in FUSION_LEVELS}
+        for group in groups[:: -(-len(groups) // 8)]:
+            prompt = render(self.engine, group[0])
+            for share, taus in found.items():
+                try:
+                    images = self.engine.reduce(
+                        prompt, keep=share, skip=False, scope="image"
+                    ).images
+                except Refusal:
+                    break
+                taus += [image.tau or 1 for image in images]
+        return sorted({median(taus) for taus in found.values() if taus} - {1}, reverse=True)
 
-def verdict(held_out: Measured | None, groups: int, tolerance: float) -> Finding:
-    if held_out is None:
-        return "too few to tell"
-    if groups >= ENOUGH_HELD_OUT and held_out.divergence <= tolerance:
-        return "holds"
-    clearly_over = held_out.divergence - (held_out.margin or math.inf) > tolerance
-    return "exceeded" if clearly_over else "too few to tell"
+    def _check_at(self, options: Json, profile: Profile, groups: Groups) -> Measured:
+        moved = [[replace(sample, options=options) for sample in group] for group in groups]
+        return self._meter.measure([(profile, moved)], f"Checking at {options}")
 
 
-def _size_of(samples: list[Sample]) -> Data:
-    images = [image for sample in samples for image in sample.images]
-    tokens = sum(len(image.rows) for image in images)
-    return Data(questions=len(samples), images=len(images), visual_tokens=tokens)
+def _at(profile: Profile, levels: search.Levels, taus: list[float]) -> Profile:
+    skipping = None
+    if levels[0] and (fitted := profile.skipping):
+        threshold, change = SKIP_LEVELS[levels[0] - 1]
+        measured = {
+            key for key in ("image_change", "clip_change") if getattr(fitted, key) is not None
+        }
+        skipping = fitted.model_copy(
+            update={"threshold": threshold} | dict.fromkeys(measured, float(change))
+        )
+    return profile.changed(skipping=skipping, tau=[1, *taus][levels[1]])

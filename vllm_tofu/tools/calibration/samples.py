@@ -1,67 +1,63 @@
-"""What stock makes of a question, and how far other visual rows move the model from that."""
+"""What calibration asks: the operator's questions, and its own about the same images.
 
-from dataclasses import dataclass
+Short questions flatter a profile, and a learned skip loses what its data lacked.
+"""
 
-import torch
-from torch import Tensor
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
 
-from vllm_tofu.errors import TofuError
-from vllm_tofu.integration.offline import Offline, without_pixels
-from vllm_tofu.integration.prompts import RenderedPrompt
+from vllm_tofu.measure import planting
+from vllm_tofu.measure.attachments import attachments
 from vllm_tofu.measure.client import user_message
-from vllm_tofu.measure.questions import Question
-from vllm_tofu.rows import DROPPED, Encoded, Reduced
+from vllm_tofu.measure.journal import digest
+from vllm_tofu.measure.jsonl import Json
+from vllm_tofu.tools.calibration.split import Group
 
-LIKELIEST = 64
-"""How many tokens of each of stock's distributions are kept; the rest count as one."""
-
-
-@dataclass
-class Comparison:
-    tokens_in: int
-    tokens_out: int
-    divergence: float
-    same_answer: bool
+DESCRIPTIONS, SMALL_PRINT = "long descriptions", "planted small print"
+DESCRIBE, DESCRIPTION_TOKENS = "Describe this in detail.", 48
+PLANT_EVERY = 3
+"""A planted picture is a new one to encode."""
+RENDERED_FIELDS = ("tools", "chat_template_kwargs", "mm_processor_kwargs")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Sample:
-    prompt: RenderedPrompt
-    images: list[Encoded]
-    effects: list[Tensor]
-    """For each visual row of each image, how much stock's answer leans on it."""
-    answer: list[int]
-    likeliest: Tensor
-    probabilities: Tensor
+    id: str
+    task: str
+    chat: Callable[[], Json]
+    """Makes the request. Its pictures are too large to hold."""
+    max_tokens: int
+    number: str | None = None
+    """On its planted label."""
+    options: Json = field(default_factory=dict)
+    """`mm_processor_kwargs`, in place of the request's."""
 
-    @classmethod
-    def of(cls, engine: Offline, question: Question, max_tokens: int) -> "Sample":
-        try:
-            prompt = engine.render([user_message(question.parts())])
-            unfused = engine.reduce(prompt, tau=1, scope="image")
-            stock = engine.with_rows(prompt, unfused)
-            answer = engine.answer(stock, max_tokens)
-        except ValueError as error:
-            raise TofuError(f"question {question.id!r}: {error}") from None
-        reading = engine.read(stock, answer, with_attention=True)
-        columns = engine.adapter.compared_columns
-        images = [Encoded(whole.rows, whole.groups == DROPPED, columns) for whole in unfused]
-        effects = [
-            reading.effect[offsets[image.visual_index]]
-            for offsets, image in zip(prompt.row_offsets(), images, strict=True)
-        ]
-        probabilities, likeliest = reading.logprobs.exp().topk(LIKELIEST)
-        return cls(without_pixels(prompt), images, effects, answer, likeliest, probabilities)
+    def request(self) -> Json:
+        """The arguments with which it is rendered."""
+        chat = self.chat() | ({"mm_processor_kwargs": self.options} if self.options else {})
+        return {key: chat[key] for key in ("messages", *RENDERED_FIELDS) if key in chat}
 
-    def compare(self, engine: Offline, images: list[Reduced]) -> Comparison:
-        """The model reads stock's answer after `images`, so one early change is counted once."""
-        prompt = engine.with_rows(self.prompt, [image.cpu() for image in images])
-        logprobs = engine.read(prompt, self.answer).logprobs
-        difference = self.probabilities - logprobs.gather(1, self.likeliest).exp()
-        total_variation = (difference.abs().sum(1) + difference.sum(1).abs()) / 2
-        return Comparison(
-            tokens_in=sum(len(image.groups) for image in images),
-            tokens_out=sum(len(image.rows) for image in images),
-            divergence=float(total_variation.mean()),
-            same_answer=torch.equal(logprobs.argmax(1), self.likeliest[:, 0]),
+    @cached_property
+    def key(self) -> str:
+        return digest(self.request(), self.max_tokens)
+
+
+def samples_of(group: Group, index: int, max_tokens: int) -> list[Sample]:
+    first = group[0]
+    samples = [Sample(query.id, query.task, query.chat, max_tokens) for query in group]
+
+    def describe() -> Json:
+        parts = [attachments(first.chat())[0].part, {"type": "text", "text": DESCRIBE}]
+        return {"messages": [{"role": "user", "content": parts}]}
+
+    samples.append(Sample(first.id, DESCRIPTIONS, describe, max(max_tokens, DESCRIPTION_TOKENS)))
+    if index % PLANT_EVERY == 0 and (image := attachments(first.chat())[0]).is_inline_image:
+        planted = planting.plant(image.picture(), image.digest())
+        # As a JPEG it is small enough to hold, and need not be drawn again.
+        message = user_message([planting.QUESTION])
+        message["content"].insert(0, {"type": "image_url", "image_url": {"url": planted.url()}})
+        samples.append(
+            Sample(first.id, SMALL_PRINT, lambda: {"messages": [message]}, 12, planted.number)
         )
+    return samples

@@ -1,39 +1,37 @@
 """Parts of the questions that have no image in common."""
 
-import hashlib
-from pathlib import Path
+from collections.abc import Sequence
 
-from vllm_tofu.measure.client import open_image
-from vllm_tofu.measure.questions import Question
+from vllm_tofu.measure.attachments import attachments
+from vllm_tofu.measure.jsonl import blaming
+from vllm_tofu.measure.queries import Query
 
-Group = list[Question]
+Group = list[Query]
 
 
-def group_by_image(questions: list[Question]) -> list[Group]:
+def group_by_image(queries: Sequence[Query]) -> list[Group]:
     """Questions that share an image, even through others or under another name, stay together.
 
     The order is fixed and pseudo-random within each task.
     """
-    leader: dict[bytes, bytes] = {}
+    leader: dict[str, str] = {}
 
-    def find(image: bytes) -> bytes:
+    def find(image: str) -> str:
         while (above := leader.setdefault(image, image)) != image:
             leader[image] = image = leader[above]
         return image
 
-    paths = dict.fromkeys(path for question in questions for path in question.images)
-    contents = {path: _content(path) for path in paths}
-    for question in questions:
-        first, *others = (contents[path] for path in question.images)
-        for other in others:
-            leader[find(other)] = find(first)
-    groups: dict[bytes, Group] = {}
-    for question in questions:
-        groups.setdefault(find(contents[question.images[0]]), []).append(question)
+    firsts = []
+    for query in queries:
+        digests = []
+        for each in attachments(query.body()):
+            digests.append(each.digest())
+            if each.is_inline_image and digests[-1] not in leader:
+                with blaming(f"question {query.id!r}"):
+                    each.picture()  # A damaged one is reported now, and not an hour into the run.
+            leader[find(digests[-1])] = find(digests[0])
+        firsts.append(digests[0])
+    groups: dict[str, Group] = {}
+    for query, first in zip(queries, firsts, strict=True):
+        groups.setdefault(find(first), []).append(query)
     return [groups[key] for key in sorted(groups, key=lambda key: (groups[key][0].task, key))]
-
-
-def _content(path: Path) -> bytes:
-    with open_image(path) as image:
-        image.load()  # A damaged file is reported now, and not an hour into the run.
-    return hashlib.sha256(path.read_bytes()).digest()

@@ -1,0 +1,108 @@
+"""Engines under a profile that skips all that it may, and what they should then answer."""
+
+import sys
+import zlib
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+from tests.models.answer import QUESTION
+from tests.models.engine import conversation
+from tests.models.oracle import answer_from, stock_rows, transformers_model
+from tests.models.probes import counting_input
+from vllm_tofu.integration.offline import Offline
+from vllm_tofu.measure.planting import INKS
+from vllm_tofu.profiles.format import CONTEXT_FEATURES, Profile, Rating, Skipping, Weighting
+from vllm_tofu.rows import SKIPPED
+from vllm_tofu.tools.calibration.calibrate import MAX_DETAIL
+from vllm_tofu.worker.detail import PIXEL_FIGURES
+
+
+def zeros(features):
+    weights = bytes(4 * (features + 2))
+    return {"offset": 0, "weights": weights, "checksum": zlib.crc32(weights)}
+
+
+@contextmanager
+def skipping(engine, max_detail=MAX_DETAIL, min_keep=0, elsewhere=False):
+    offline, width = Offline(engine.llm), engine.llm.llm_engine.model_config.get_hidden_size()
+    rating = Rating(features=2 * width + PIXEL_FIGURES, **zeros(2 * width + PIXEL_FIGURES))
+    profile = Profile(
+        format=2,
+        model=offline.identity,
+        resolutions=[{"size": 1} if elsewhere else offline.resolution({})],
+        tau=1,
+        min_keep=min_keep,
+        skipping=Skipping(
+            rating=rating, threshold=2, max_detail=max_detail, image_change=0, clip_change=0
+        ),
+        method=Weighting(
+            slack_power=0, mass_power=0, columns=width, **zeros(width + CONTEXT_FEATURES)
+        ),
+    )
+    engine.forget()
+    offline.use(profile)
+    try:
+        yield offline
+    finally:
+        offline.use(None)
+
+
+def ask(engine, media, max_detail, min_keep=0, elsewhere=False, **settings):
+    with skipping(engine, max_detail, min_keep, elsewhere):
+        return engine.ask(media, **settings)
+
+
+@torch.inference_mode()
+def against_the_oracle(engine, media):
+    """The answer, the oracle's for the same choice, and the share of the encoder's work done."""
+    engine.forget()
+    with counting_input(engine) as stock:
+        engine.ask(media, tau="off")
+    with skipping(engine) as offline:
+        with counting_input(engine) as batches:
+            answer = engine.ask(media)
+        prompt = offline.render(conversation(media))
+        chosen = [image.groups != SKIPPED for image in offline.reduce(prompt).images]
+    if offline.adapter.block_encoder(engine.model) is None:
+        rows = [stock_rows(engine, name)[0] for name in media]
+    else:
+        rows = [
+            by_transformers(engine, s.item, c) for s, c in zip(prompt.slots, chosen, strict=True)
+        ]
+    gaps = offline.adapter.model_config.architecture != "Phi3VForCausalLM"
+    expected = answer_from(engine, media, QUESTION, torch.cat(rows), torch.cat(chosen), None, gaps)
+    return answer, expected, sum(batches) / sum(stock)
+
+
+def by_transformers(engine, item, chosen):
+    """Transformers' encoder on the whole grid, where nothing attends to blocks made NaN."""
+    encoder = transformers_model(engine.path).model.visual
+    pixels = engine.model.visual.input_norm(item.pixels, torch.float32).clone()
+    pixels.view(len(chosen), -1)[~chosen] = torch.nan
+
+    def attend(module, queries, keys, values, attention_mask, scaling, **_):
+        scores = (queries @ keys.nan_to_num().mT * scaling).masked_fill(
+            keys.isnan().any(-1)[:, :, None], -torch.inf
+        )
+        return (scores.softmax(-1) @ values.nan_to_num()).transpose(1, 2), None
+
+    with patch.object(sys.modules[type(encoder).__module__], "eager_attention_forward", attend):
+        output = encoder(pixels, grid_thw=item[f"{item.modality}_grid_thw"][None])
+    return torch.cat([output.pooler_output, *getattr(output, "deepstack_features", [])], dim=1)
+
+
+def encoded_with_print(engine):
+    """The tokens encoded of a smooth picture, and of the same with a label in each ink."""
+    smooth = Image.linear_gradient("L").resize((1344, 896)).convert("RGB")
+    pictures = [smooth]
+    for paper, ink in INKS:
+        pictures.append(Image.blend(smooth, Image.new("RGB", smooth.size, paper), 0.8))
+        ImageDraw.Draw(pictures[-1]).text((200, 150), "No. 4827", ink, ImageFont.load_default(26))
+    with skipping(engine):
+        answers = [
+            engine.ask([{"type": "image_pil", "image_pil": picture}]) for picture in pictures
+        ]
+    return [answer.tofu["tokens_encoded"] for answer in answers]
