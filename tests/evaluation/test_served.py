@@ -47,23 +47,32 @@ def test_logged_requests_under_presets_with_divergence(server, tmp_path):
     shape = {"type": "json_schema", "json_schema": {"name": "receipt", "schema": SCHEMA}}
     work.write(
         server.body(PICTURES[1:2], tofu={"keep": 0.1}, stream=True, temperature=1, n=2),
-        chat_body(photo, max_tokens=6),
-        responses_body(photo, max_output_tokens=16),
-        chat_body(photo, tool_choice={"type": "function", "function": {"name": "book"}}),
-        server.body(PICTURES[:1], response_format=shape, max_tokens=30),
+        responses_body(photo),
+        server.body(PICTURES[:1], response_format=shape),
     )
 
-    rows = work.eval("--max-tokens", "90", "--stock", "plain", "-s", "1", "preset=canary")
+    rows = work.eval("--max-tokens", "4", "--stock", "plain", "-s", "1", "preset=canary")
 
-    assert [row.measured for row in rows.values()] == [5, 5, 5]
+    assert [row.measured for row in rows.values()] == [3, 3, 3]
     noise, unfused, canary = (row.divergence.value for row in rows.values())
     assert max(noise, unfused) < 1e-4 and canary > 1e-2
     assert 0.4 < rows["preset=canary"].cost.kept <= 0.5
     stock = [each for each in read_lines(work.output / "replies.jsonl") if each["rule"] == "off"]
     stock = {each["id"]: each for each in stock}
     converted = server.http.post("/tokenize", json=as_chat(responses_body(photo))).json()
-    assert stock["line-3"]["prompt_tokens"] == converted["count"]
-    assert stock["line-4"]["tool_calls"][0]["name"] == "book"
+    assert stock["line-2"]["prompt_tokens"] == converted["count"]
+
+
+@pytest.mark.slow
+def test_a_tool_call_is_kept_and_read(server, tmp_path):
+    work, forced = (
+        Workspace(tmp_path, server.url),
+        {"type": "function", "function": {"name": "book"}},
+    )
+    work.write(chat_body(data_url(PICTURES[0]), tool_choice=forced))
+    stock, fused = work.eval("--max-tokens", "90", "-s", "keep=0.5").values()
+    assert stock.divergence.value < 1e-4 and fused.divergence.value > 1e-2
+    assert read_lines(work.output / "replies.jsonl")[0]["tool_calls"][0]["name"] == "book"
 
 
 def test_an_answer_is_read_at_the_positions_where_it_was_written(server):
