@@ -11,6 +11,7 @@ import json
 import logging
 import math
 import pkgutil
+import random
 import subprocess
 import sys
 import time
@@ -38,6 +39,7 @@ PARAMETERS = {
     "from_cli_args": ["cls", "args"],
     "_initialize_kv_caches": ["self", "vllm_config"],
     "_get_mm_prompt_updates": ["self", "mm_items", "hf_processor_mm_kwargs", "out_mm_kwargs"],
+    "generate": ["self", "prompt"],
     "from_request": ["cls"],
     "check_admission": ["self", "n", "request_id"],
     "_reject_add_in_shutdown": ["self", "request"],
@@ -136,9 +138,26 @@ def attributes_defined(tree):
 
 
 def test_the_table_has_every_name_that_is_not_ours_or_a_librarys():
-    libraries = [argparse, argparse.ArgumentParser, asyncio, asyncio.Task, json, logging, math]
+    libraries = [
+        argparse,
+        argparse.ArgumentParser,
+        asyncio,
+        asyncio.Task,
+        json,
+        logging,
+        math,
+        random,
+    ]
     libraries += [asyncio.AbstractEventLoop, concurrent.futures.wait([]), contextlib.ExitStack]
-    libraries += [contextvars.ContextVar, http.HTTPStatus, logging.Logger, pkgutil, time, uuid]
+    libraries += [
+        contextvars.Context,
+        contextvars.ContextVar,
+        http.HTTPStatus,
+        logging.Logger,
+        pkgutil,
+        time,
+        uuid,
+    ]
     libraries += [uuid.UUID, warnings, pydantic.BaseModel, prometheus_client.Gauge, ExceptionGroup]
     libraries += [torch, torch.accelerator, torch.Tensor, torch.nn.Module, staticmethod]
     libraries += [torch.nn, bytes, str, list, dict, set, Coroutine]

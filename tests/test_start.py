@@ -77,6 +77,7 @@ def test_settings_without_the_plugin_are_not_ignored(parse):
         (["--tofu-config.presets.canary.tau", 0.9], "'canary' is no served model"),
         (["--tofu-config.profile", "missing.json"], "cannot read the profile"),
         (["--enable-lora", "--enable-tower-connector-lora"], "tower-connector-lora"),
+        (["--tofu-config.audit", 0.1, "--max-logprobs", 0], "audit needs"),
         (["--video-pruning-rate", 0.5], "video-pruning-rate"),
         (["--mm-encoder-only"], "mm-encoder-only"),
         (["--language-model-only"], "takes no images"),

@@ -76,6 +76,7 @@ class Config(Settings):
         description=f"a list out of {', '.join(Settings.model_fields)}",
     )
     min_keep: Annotated[float, _Number] = Field(0, ge=0, le=1, description="a number from 0 to 1")
+    audit: Annotated[float, _Number] = Field(0, ge=0, le=1, description="a number from 0 to 1")
     cache_gb: Annotated[float, _Number] = Field(2, ge=0, description="a number of at least 0")
     max_item_tokens: Count | None = Field(None, description=_COUNT)
     max_request_tokens: Count = Field(2**20, description=_COUNT)

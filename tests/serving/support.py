@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 POISON = (255, 0, 255)
 
@@ -91,3 +92,15 @@ def ask_workers(server, method, *arguments):
     response = server.http.post("/collective_rpc", json={"method": method, "args": arguments})
     assert response.status_code == 200, response.text
     return response.json()["results"] if response.content else None
+
+
+def lora_flags(folder):
+    """For an adapter of the tiny InternVL that is served as "tuned"."""
+    generator = torch.Generator().manual_seed(0)
+    layer = "base_model.model.language_model.model.layers.0.self_attn.o_proj"
+    shapes = {f"{layer}.lora_A.weight": (8, 128), f"{layer}.lora_B.weight": (128, 8)}
+    weights = {name: torch.randn(shape, generator=generator) / 4 for name, shape in shapes.items()}
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return ["--enable-lora", "--lora-modules", f"tuned={folder}", "--dtype", "bfloat16"]

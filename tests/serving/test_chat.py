@@ -232,6 +232,12 @@ def test_metrics_add_up_to_the_responses(server):
     tokens_in = sum(reply["tofu"]["tokens_in"] for reply in replies)
     tokens_saved = sum(map(saved, replies))
     assert gained["tofu_visual_tokens_in_total"] == tokens_in
+    assert gained["tofu_visual_tokens_off_total"] == replies[2]["tofu"]["tokens_in"]
+    assert gained["tofu_answer_tokens_sum"] == sum(r["usage"]["completion_tokens"] for r in replies)
+    first_tokens = gained["tofu_first_token_seconds_sum"]
+    assert (
+        replies[0]["tofu"]["encode_ms"] / 1000 < first_tokens < gained["tofu_request_seconds_sum"]
+    )
     assert gained["tofu_visual_tokens_encoded_total"] == tokens_in
     assert gained["tofu_visual_tokens_out_total"] == tokens_in - tokens_saved
     # Keys and values × 2 layers × 2 heads × 32 dimensions × 4 bytes.

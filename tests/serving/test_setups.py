@@ -5,12 +5,10 @@ import subprocess
 
 import httpx
 import pytest
-import torch
-from safetensors.torch import save_file
 
 from tests.checkpoints import checkpoint, serve_flags
 from tests.server import PICTURES, serve, vllm_command
-from tests.serving.support import at_once, cached, cold, logprobs, same, saved
+from tests.serving.support import at_once, cached, cold, logprobs, lora_flags, same, saved
 
 pytestmark = [pytest.mark.serving, pytest.mark.slow]
 SETTINGS = [{"tau": 1}, {"tau": 0.8}, {"keep": 0.4, "scope": "request"}]
@@ -87,15 +85,7 @@ def test_speculative_decoding(expected):
 
 
 def test_a_language_model_lora(tmp_path):
-    generator = torch.Generator().manual_seed(0)
-    layer = "base_model.model.language_model.model.layers.0.self_attn.o_proj"
-    shapes = {f"{layer}.lora_A.weight": (8, 128), f"{layer}.lora_B.weight": (128, 8)}
-    weights = {name: torch.randn(shape, generator=generator) / 4 for name, shape in shapes.items()}
-    save_file(weights, tmp_path / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
-    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
-    flags = ["--enable-lora", "--lora-modules", f"tuned={tmp_path}", "--dtype", "bfloat16"]
-    with internvl(*flags) as server:
+    with internvl(*lora_flags(tmp_path)) as server:
 
         def ask(model, tau, **body):
             return server.chat(IMAGES[:1], tofu={"tau": tau}, model=model, **body)

@@ -11,6 +11,9 @@ from prometheus_client import Counter, Gauge, Histogram
 from vllm_tofu.frontend.report import Report
 
 OUTCOMES = ("fused", "off", "invalid", "overloaded", "failed", "cancelled")
+AUDIT_OUTCOMES = ("same", "different", "dropped")
+_DIVERGENCES = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1)
+_LENGTHS = tuple(2**power for power in range(15))
 _SHARES = tuple(step / 10 for step in range(1, 11))
 _TAUS = (0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.92, 0.94, 0.96, 0.98, 0.99, 0.999, 1)
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
@@ -46,6 +49,7 @@ class PresetMetrics:
         self._tokens_in = counter("visual_tokens_in", "Visual tokens that stock would have.")
         self._encoded = counter("visual_tokens_encoded", "Those that were chosen for encoding.")
         self._tokens_out = counter("visual_tokens_out", "Visual tokens after fusion.")
+        self._off = counter("visual_tokens_off", "Those of requests that took vLLM's own path.")
         self._kv_saved = counter("kv_bytes_saved", "KV cache that merged tokens would have taken.")
         self._hits = counter("cache_hits", "Images served from the cache of fused images.")
         self._misses = counter("cache_misses", "Images that were not in that cache.")
@@ -54,6 +58,14 @@ class PresetMetrics:
         self._queue = histogram("queue_seconds", "A request's wait for the encoder.", _SECONDS)
         self._encode = histogram("encode_seconds", "A request's time in the encoder.", _SECONDS)
         self._fuse = histogram("fuse_seconds", "A request's time in fusion.", _SECONDS)
+        self._first_token = histogram("first_token_seconds", "From a request's arrival.", _SECONDS)
+        self._whole = histogram("request_seconds", "From arrival to the last token.", _SECONDS)
+        self._length = histogram("answer_tokens", "The length of an answer.", _LENGTHS)
+        self.audit_divergence = histogram(
+            "audit_divergence", "From stock, by request.", _DIVERGENCES
+        )
+        audits = _counter("audit_requests", "Requests drawn for the audit, by outcome.", "outcome")
+        self._audits = {outcome: audits.labels(*labels, outcome) for outcome in AUDIT_OUTCOMES}
         requests = _counter("requests", "Requests with images, by outcome.", "outcome")
         self._requests = {outcome: requests.labels(*labels, outcome) for outcome in OUTCOMES}
         waiting = _gauge(
@@ -64,6 +76,14 @@ class PresetMetrics:
     def count(self, outcome: str) -> None:
         self._requests[outcome].inc()
 
+    def count_audit(self, outcome: str) -> None:
+        self._audits[outcome].inc()
+
+    def record_answer(self, first_token_seconds: float, seconds: float, tokens: int) -> None:
+        self._first_token.observe(first_token_seconds)
+        self._whole.observe(seconds)
+        self._length.observe(tokens)
+
     def record(self, report: Report) -> None:
         self.count("off" if report.rule == "off" else "fused")
         self._tokens_in.inc(report.tokens_in)
@@ -71,6 +91,7 @@ class PresetMetrics:
         self._tokens_out.inc(report.tokens_out)
         self._kv_saved.inc((report.tokens_in - report.tokens_out) * self._kv_bytes_per_token)
         if report.rule == "off":
+            self._off.inc(report.tokens_in)
             return
         for image in report.images:
             (self._hits if image.cached else self._misses).inc()

@@ -12,6 +12,7 @@ from vllm_tofu.errors import Refusal
 from vllm_tofu.frontend.metrics import PresetMetrics
 from vllm_tofu.frontend.report import Report
 from vllm_tofu.frontend.waiting import Place
+from vllm_tofu.integration.prompts import PromptDict, RenderedPrompt
 from vllm_tofu.integration.served import ServedFrontEnd
 from vllm_tofu.integration.utility import Call, unpack
 from vllm_tofu.messages import Piece, Result, Ticket
@@ -36,6 +37,8 @@ class Exchange:
     concerns_us: bool = False
     report: Report = field(default_factory=lambda: Report("off"))
     places: list[Place] = field(default_factory=list)
+    prompts: dict[int, tuple[PromptDict, RenderedPrompt | None]] = field(default_factory=dict)
+    """Those with images, by `id`, each with its unreduced form if it was drawn for the audit."""
     _ticket: tuple[bytes, Ticket] | None = None
     """With the engine that has it."""
     _expiry: asyncio.TimerHandle | None = None

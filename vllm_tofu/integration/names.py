@@ -24,7 +24,7 @@ NAMES = {
         "architecture dtype get_head_size get_hidden_size get_total_num_hidden_layers "
         "get_total_num_kv_heads hf_config hf_text_config max_model_len multimodal_config "
         "quantization revision runner_type served_model_name supports_multimodal_inputs "
-        "uses_mrope using_transformers_backend"
+        "logprobs_mode max_logprobs uses_mrope using_transformers_backend"
     ),
     f"{_CONFIG}.multimodal:MultiModalConfig": (
         "mm_encoder_only mm_encoder_tp_mode mm_hasher_algorithm mm_processor_cache_gb "
@@ -34,7 +34,7 @@ NAMES = {
     f"{_CONFIG}.compilation:CompilationConfig": "cudagraph_mm_encoder",
     f"{_CONFIG}.lora:LoRAConfig": "enable_tower_connector_lora",
     f"{_CONFIG}.parallel:ParallelConfig": "distributed_executor_backend",
-    f"{_CONFIG}.scheduler:SchedulerConfig": "max_num_batched_tokens policy",
+    f"{_CONFIG}.scheduler:SchedulerConfig": "max_num_batched_tokens max_num_seqs policy",
     f"{_CONFIG}.speculative:SpeculativeConfig": "num_speculative_tokens",
     # Borrowed M-RoPE: the key that declares it, and the interface that a runner asks for.
     "vllm.transformers_utils.config": "mrope_section",
@@ -58,8 +58,11 @@ NAMES = {
     "vllm.entrypoints.serve.engine.serving:BaseServing": "models",
     "vllm.exceptions:GracefulHTTPError": "http_status",
     "vllm.lora.request:LoRARequest": "lora_name",
-    "vllm.outputs:RequestOutput": "finished outputs request_id",
-    "vllm.outputs:CompletionOutput": "token_ids",
+    "vllm.outputs:RequestOutput": "finished metrics outputs request_id",
+    "vllm.outputs:CompletionOutput": "finish_reason logprobs token_ids",
+    "vllm.logprobs:Logprob": "logprob",
+    "vllm.sampling_params:RequestOutputKind": "FINAL_ONLY",
+    "vllm.v1.metrics.stats:RequestStateStats": "arrival_time first_token_latency num_generation_tokens",
     "vllm.sampling_params:SamplingParams": "extra_args max_tokens min_tokens",
     "vllm.renderers.base:BaseRenderer": "default_cmpl_tok_params get_mm_processor render_cmpl",
     "vllm.renderers.params:TokenizeParams": "with_kwargs",
@@ -70,7 +73,8 @@ NAMES = {
         "engine_core has_unfinished_requests input_processor renderer"
     ),
     f"{_ENGINE}.input_processor:InputProcessor": "_validate_params mm_encoder_cache_size renderer",
-    f"{_ENGINE}.output_processor:OutputProcessor": "_update_admission_stats",
+    f"{_ENGINE}.output_processor:OutputProcessor": "_update_admission_stats external_req_ids request_states",
+    f"{_ENGINE}.output_processor:RequestState": "is_prefilling prompt_len",
     # Media.
     "vllm.multimodal.cache.base:BaseMultiModalCache": "get_and_update_item",
     "vllm.multimodal.encoder_budget:MultiModalBudget": "encoder_cache_size",

@@ -46,6 +46,7 @@ PATCHES = {
         "OpenAIServingChatBatch.create_batch_chat_completion": "routes:handle",
         f"{_OPENAI}.responses.serving:OpenAIServingResponses.create_responses": "routes:handle",
         f"{_OPENAI}.responses.protocol:ResponsesResponse.from_request": "routes:with_report",
+        f"{_ENGINE}.async_llm:AsyncLLM.generate": "answers:generate",
         # vLLM's limits on queued requests count those that wait for the encoder too.
         f"{_ENGINE}.async_llm:AsyncLLM.check_admission": "exchange:check_admission",
         f"{_ENGINE}.async_llm:AsyncLLM.add_request": "exchange:add_request",

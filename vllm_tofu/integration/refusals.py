@@ -37,6 +37,10 @@ def check(vllm_config: "VllmConfig", config: Config, served_names: list[str]) ->
             "--ec-transfer-config and --mm-encoder-only are not supported: "
             "fusion needs the encoder beside the language model",
         ),
+        (
+            config.audit and (not model.max_logprobs or model.logprobs_mode != "raw_logprobs"),
+            "audit needs raw log-probabilities: leave out --logprobs-mode and --max-logprobs 0",
+        ),
         (multimodal.video_pruning_rate, "--video-pruning-rate drops tokens too: use one of them"),
         (
             vllm_config.compilation_config.cudagraph_mm_encoder,

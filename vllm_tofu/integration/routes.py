@@ -5,6 +5,7 @@ their length; those of other routes, such as `/tokenize`, are left as they are.
 """
 
 import json
+import random
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -107,7 +108,9 @@ async def preprocess_chat(
         outcome = await exchange.front_end.pipeline.run(prompt, wishes, courier)
         exchange.check_open()
     exchange.report.extend(outcome.report)
-    return conversation, [outcome.prompt.data]
+    drawn = outcome.images and random.random() < exchange.front_end.config.audit
+    exchange.prompts[id(data := outcome.prompt.data)] = data, prompt if drawn else None
+    return conversation, [data]
 
 
 def with_report(

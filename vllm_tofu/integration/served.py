@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from vllm_tofu.frontend.audit import Auditor
 from vllm_tofu.frontend.waiting import Place, WaitingRoom
+from vllm_tofu.integration.audits import AuditRequests
 from vllm_tofu.integration.front_end import FrontEnd
 from vllm_tofu.integration.startup import switched_on
 from vllm_tofu.integration.state import State
@@ -29,6 +31,8 @@ class ServedFrontEnd(FrontEnd):
         self._client, self._outputs = engine.engine_core, engine.output_processor
         self._first_status: asyncio.Task[None] | None = None
         self._background: set[asyncio.Task[object]] = set()
+        self.audits = AuditRequests(engine)
+        self.auditor = Auditor(self.audits)
         SERVED.set(self._outputs, self)
 
     def connect(self) -> asyncio.Future[None]:
@@ -86,9 +90,13 @@ def start(
 
 def count_requests(original: Callable[..., int], outputs: "OutputProcessor") -> int:
     front_end = SERVED.get(outputs)
-    return original(outputs) + (front_end.room.sequences if front_end else 0)
+    return original(outputs) + (
+        front_end.room.sequences - front_end.audits.own_share()[0] if front_end else 0
+    )
 
 
 def count_tokens(original: Callable[..., int], outputs: "OutputProcessor") -> int:
     front_end = SERVED.get(outputs)
-    return original(outputs) + (front_end.room.tokens if front_end else 0)
+    return original(outputs) + (
+        front_end.room.tokens - front_end.audits.own_share()[1] if front_end else 0
+    )
