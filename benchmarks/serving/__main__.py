@@ -5,13 +5,10 @@ import asyncio
 import tempfile
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from benchmarks.serving.common import QUESTION, RESULTS, squares, store
-from benchmarks.serving.rows import Bench, Row
+from benchmarks.serving.rows import Bench, Row, table
 from tests.checkpoints import checkpoint, serve_flags
 from tests.server import serve
 from vllm_tofu.measure.client import connect
@@ -40,16 +37,6 @@ async def on_smolvlm(folder: Path, rounds: int) -> list[Row]:
         async with connect(server.url) as client:
             bench = await Bench.warmed_up(client, prompt)
             return await bench.first_token(rounds, ["tau=auto"])
-
-
-def table(rows: list[Row]) -> Table:
-    result = Table("what", "ratio", "limit", "target", box=box.SIMPLE_HEAD)
-    for row in rows:
-        limit = f"{row.limit:.2f}" if row.limit else ""
-        result.add_row(
-            *map(Text, (row.what, f"{row.ratio:.3f} {row.ratio.kind}", limit, row.target))
-        )
-    return result
 
 
 async def main() -> None:

@@ -9,6 +9,9 @@ from functools import partial
 
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
+from rich import box
+from rich.table import Table
+from rich.text import Text
 
 from vllm_tofu.measure.client import Client, Part, user_message
 from vllm_tofu.measure.setting import STOCK, Setting, parse_setting
@@ -195,3 +198,13 @@ async def take_turns(
         return measure(side)
 
     return await interleave(title, {side: partial(in_any_round, side) for side in sides}, rounds)
+
+
+def table(rows: list[Row]) -> Table:
+    result = Table("what", "ratio", "limit", "target", box=box.SIMPLE_HEAD)
+    for row in rows:
+        limit = f"{row.limit:.2f}" if row.limit else ""
+        result.add_row(
+            *map(Text, (row.what, f"{row.ratio:.3f} {row.ratio.kind}", limit, row.target))
+        )
+    return result

@@ -15,6 +15,8 @@ class Family:
     gaps: bool = True
     """Survivors can keep their positions."""
     hired: bool = False
+    sparse_picture: str = "spot"
+    """One of which some can be skipped. OneVision mixes the tiles of a large one."""
     quick: bool = False
     """Runs in `make test`."""
 
@@ -31,7 +33,7 @@ FAMILIES = [
     Family("smolvlm"),
     Family("llava-interleave", tiled=False),
     Family("llava-next", layout=True, hired=True, quick=True),
-    Family("llava-onevision", video=True, layout=True),
+    Family("llava-onevision", video=True, layout=True, sparse_picture="small spot"),
     Family("phi3v", layout=True, gaps=False, hired=True),
     Family("qwen2-vl", video=True, tiled=False, mrope=True),
     Family("qwen2.5-vl", video=True, tiled=False, mrope=True),

@@ -33,6 +33,8 @@ def frames(name):
         "clip": film,
         "short clip": film[:4],
         "spot": [spot(lit=True)],
+        "small spot": [spot(lit=True).resize((224, 224))],
+        "faded": [Image.blend(picture(2, (400, 400)), Image.new("RGB", (400, 400), "red"), 0.8)],
         "black": [spot(lit=False)],
     }[name]
 

@@ -36,7 +36,7 @@ def hired_on_llava(engine, name, count):
     importance = attentions[model.config.vision_feature_layer][0, :, 0, 1:].sum(0)
     rows, _ = stock_rows(engine, name)
     stays = torch.zeros(len(rows), dtype=torch.bool).index_fill(0, importance.topk(count)[1], True)
-    return answer_from(engine, [name], QUESTION, rows, stays)
+    return answer_from(engine, [name], QUESTION, rows, stays, with_gaps=True)
 
 
 def adapter_of(engine):
@@ -105,8 +105,14 @@ def calibrate(engine, tolerances):
     return found
 
 
-def mosaic_of(engine, size):
-    """The rows and columns of a picture that shows nothing of them."""
+def tile_side(engine):
+    (slot,) = Offline(engine.llm).render(conversation(["spot"])).slots
+    return adapter_of(engine).tiles(slot.item)[0].pixels.shape[-1]
+
+
+def mosaic_of(engine, shape):
+    """The rows and columns for a picture that is so many tiles high and wide, and shows nothing."""
+    size = [count * tile_side(engine) for count in reversed(shape)]
     blank = {"type": "image_pil", "image_pil": Image.new("RGB", size, "white")}
     (slot,) = Offline(engine.llm).render(conversation([blank])).slots
     row, column = max(tile.place or (0, 0) for tile in adapter_of(engine).tiles(slot.item))

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from tests.models.answer import QUESTION
 from tests.models.engine import conversation
 from tests.models.oracle import answer_from, stock_rows, transformers_model
-from tests.models.probes import counting_input
+from tests.models.probes import counting_input, tile_side
 from vllm_tofu.integration.offline import Offline
 from vllm_tofu.measure.planting import INKS
 from vllm_tofu.profiles.format import CONTEXT_FEATURES, Profile, Rating, Skipping, Weighting
@@ -96,11 +96,11 @@ def by_transformers(engine, item, chosen):
 
 def encoded_with_print(engine):
     """The tokens encoded of a smooth picture, and of the same with a label in each ink."""
-    smooth = Image.linear_gradient("L").resize((1344, 896)).convert("RGB")
+    smooth = Image.linear_gradient("L").resize([2 * tile_side(engine)] * 2).convert("RGB")
     pictures = [smooth]
     for paper, ink in INKS:
         pictures.append(Image.blend(smooth, Image.new("RGB", smooth.size, paper), 0.8))
-        ImageDraw.Draw(pictures[-1]).text((200, 150), "No. 4827", ink, ImageFont.load_default(26))
+        ImageDraw.Draw(pictures[-1]).text((20, 30), "No. 4827", ink, ImageFont.load_default(12))
     with skipping(engine):
         answers = [
             engine.ask([{"type": "image_pil", "image_pil": picture}]) for picture in pictures

@@ -64,11 +64,12 @@ def the_prompt_shrinks_by_the_reported_count(engine, family):
 
 @check()
 def the_default_matches_the_oracle_at_the_original_positions(engine, family):
-    answer = engine.ask(IMAGES)
+    media = [*IMAGES, "faded"]
+    answer = engine.ask(media)
     assert answer.tofu["rule"] == "cautious"
     assert answer.tofu["tokens_out"] < answer.tofu["tokens_in"]
     taus = [image["tau"] for image in answer.tofu["images"]]
-    expected, _ = engine.expect(IMAGES, taus, positions="keep" if family.gaps else "close")
+    expected, _ = engine.expect(media, taus, positions="keep" if family.gaps else "close")
     assert_same(answer, expected)
 
 
@@ -94,9 +95,9 @@ def no_position_passes_the_models(engine, family):
 
 @check(lambda family: family.tiled)
 def the_processor_gives_the_mosaics_shape(engine, family):
-    rows, columns = engine.call("probes:mosaic_of", (900, 400))
+    rows, columns = engine.call("probes:mosaic_of", (1, 2))
     assert columns > rows
-    assert engine.call("probes:mosaic_of", (400, 900)) == (columns, rows)
+    assert engine.call("probes:mosaic_of", (2, 1)) == (columns, rows)
 
 
 @check(lambda family: not family.quick or family.mrope)
@@ -109,7 +110,7 @@ def calibrate_follows_the_tolerance_and_encodes_once(engine, family):
 
 @check(lambda family: family.tiled or family.mrope)
 def what_is_encoded_matches_the_oracle_and_the_rest_is_not_run(engine, family):
-    media = ["clip", "spot", "wide"] if family.video else ["spot", "wide"]
+    media = ["clip"] * family.video + [family.sparse_picture, "wide"]
     answer, expected, share_run = engine.call("skipping:against_the_oracle", media)
     assert_same(answer, expected)
     tofu = answer.tofu

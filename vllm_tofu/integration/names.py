@@ -62,7 +62,9 @@ NAMES = {
     "vllm.outputs:CompletionOutput": "finish_reason logprobs token_ids",
     "vllm.logprobs:Logprob": "logprob",
     "vllm.sampling_params:RequestOutputKind": "FINAL_ONLY",
-    "vllm.v1.metrics.stats:RequestStateStats": "arrival_time first_token_latency num_generation_tokens",
+    "vllm.v1.metrics.stats:RequestStateStats": (
+        "arrival_time first_token_latency num_generation_tokens"
+    ),
     "vllm.sampling_params:SamplingParams": "extra_args max_tokens min_tokens",
     "vllm.renderers.base:BaseRenderer": "default_cmpl_tok_params get_mm_processor render_cmpl",
     "vllm.renderers.params:TokenizeParams": "with_kwargs",
@@ -73,7 +75,9 @@ NAMES = {
         "engine_core has_unfinished_requests input_processor renderer"
     ),
     f"{_ENGINE}.input_processor:InputProcessor": "_validate_params mm_encoder_cache_size renderer",
-    f"{_ENGINE}.output_processor:OutputProcessor": "_update_admission_stats external_req_ids request_states",
+    f"{_ENGINE}.output_processor:OutputProcessor": (
+        "_update_admission_stats external_req_ids request_states"
+    ),
     f"{_ENGINE}.output_processor:RequestState": "is_prefilling prompt_len",
     # Media.
     "vllm.multimodal.cache.base:BaseMultiModalCache": "get_and_update_item",
