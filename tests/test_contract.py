@@ -160,7 +160,7 @@ def test_the_table_has_every_name_that_is_not_ours_or_a_librarys():
     ]
     libraries += [uuid.UUID, warnings, pydantic.BaseModel, prometheus_client.Gauge, ExceptionGroup]
     libraries += [torch, torch.accelerator, torch.Tensor, torch.nn.Module, staticmethod]
-    libraries += [torch.nn, bytes, str, list, dict, set, Coroutine]
+    libraries += [torch.nn, torch.nn.functional, bytes, str, list, dict, set, Coroutine]
     known = {name for library in libraries for name in dir(library)}
     known |= {name for tree in parsed(ROOT / "vllm_tofu") for name in attributes_defined(tree)}
     for table in NAMES, *NAMES_IN.values():

@@ -89,4 +89,3 @@ class Status:
     """Their fingerprint."""
     max_series_tokens: int
     epoch: int = 0
-    closing: bool = False

@@ -28,7 +28,7 @@ def command(name, *arguments, flags=()):
     words = [program, name, checkpoint("llava"), *arguments, "--", *FLAGS, *flags]
     done = subprocess.run(list(map(str, words)), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return done.stdout
+    return done
 
 
 @pytest.fixture(scope="module")
@@ -36,9 +36,19 @@ def path(tmp_path_factory):
     folder = tmp_path_factory.mktemp("calibrate")
     for seed in range(8):
         picture(seed).save(folder / f"{seed}.png")
-    options = ["-o", folder / "profile.json", "--tolerance", 0.3, "--max-tokens", 4]
-    said = command("calibrate", folder, *options)
-    assert "too few held-out questions to tell" in said
+    options = [
+        "-o",
+        folder / "profile.json",
+        "--tolerance",
+        0.3,
+        "--max-tokens",
+        4,
+        "--min-keep",
+        0.2,
+    ]
+    done = command("calibrate", folder, *options, "--also-at", '{"do_resize": true}')
+    assert "Only 8 images" in done.stderr
+    assert all(text in done.stdout for text in ("time saved", "no profile", "too few to tell"))
     return folder / "profile.json"
 
 
@@ -57,8 +67,12 @@ def rows():
 
 
 def test_the_profile_records_how_it_was_made(path):
-    found = load_profile(path).calibration
-    assert (found.data.questions, found.fitted.questions, found.held_out.questions) == (8, 6, 2)
+    profile = load_profile(path)
+    found = profile.calibration
+    # Each image has its question and a description, and every third a planted label.
+    assert found.data.questions == found.fitted.questions + found.held_out.questions == 19
+    assert set(found.fitted.tasks) == {"default", "long descriptions", "planted small print"}
+    assert profile.resolutions[0]["size"] == {"shortest_edge": 112}
     assert 0 < found.fitted.divergence <= found.tolerance == 0.3
     assert found.fitted.kept < 0.9
 
@@ -154,7 +168,7 @@ def test_searches_reach_their_target(profiled, settings):
 def test_inspect_counts_as_the_server_does(profiled, path, tmp_path):
     settings = {"auto": {}, "0.8,scope=request": {"tau": 0.8, "scope": "request"}}
     options = ["-s", *settings, "off", "-o", tmp_path / "new" / "fused.png"]
-    said = command("inspect", *PICTURES[:2], *options, flags=["--tofu-config.profile", path])
+    said = command("inspect", *PICTURES[:2], *options, flags=["--tofu-config.profile", path]).stdout
     for text, tofu in (settings | {"off": {"tau": "off"}}).items():
         images = profiled.chat(PICTURES[:2], tofu=tofu)["tofu"]["images"]
         for file, image in zip(PICTURES, images, strict=False):

@@ -34,6 +34,7 @@ class CoreState:
         self._core, self.status = core, status
         step_tokens = workers.step_tokens(core.vllm_config)
         self.queue = EncodeQueue(self._execute, step_tokens, status.max_series_tokens)
+        self.closed = False
         self._watchers: list[Future[Frames]] = []
         self._arrived: list[tuple[Request, int]] = []
 
@@ -71,22 +72,18 @@ class CoreState:
 
     def reset(self) -> None:
         self.queue.reset()
-        self._announce(replace(self.status, epoch=self.queue.epoch))
+        self.status = replace(self.status, epoch=self.queue.epoch)
+        while self._watchers:
+            self._watchers.pop().set_result(pack(self.status))
 
     def close(self) -> None:
         """Requests that hold a ticket finish, if vLLM finishes its own. No other gets one."""
-        if not self.status.closing:
-            self._announce(replace(self.status, closing=True))
+        self.closed = True
         if not self._core.vllm_config.shutdown_timeout or self._core.is_sleeping():
             self.queue.fail_all(SHUTTING_DOWN)
 
-    def _announce(self, status: Status) -> None:
-        self.status = status
-        while self._watchers:
-            self._watchers.pop().set_result(pack(status))
-
     def _submit(self, ticket: Ticket, piece: Piece) -> Future[Result]:
-        if self.status.closing and ticket not in self.queue:
+        if self.closed and ticket not in self.queue:
             reason = SHUTTING_DOWN
         elif ticket.blocking and self._core.model_executor.is_sleeping:
             reason = "the model is asleep: wake it up first"
@@ -140,16 +137,17 @@ def has_work(original: Callable[..., bool], core: "EngineCoreProc") -> bool:
         return original(core)
     if core.is_running():
         return original(core) or state.has_step()
-    state.close()
     # A ticket lasts until its prompt has arrived, or its failure has been heard.
-    return original(core) or bool(state.queue)
+    return original(core) or not state.closed or bool(state.queue)
 
 
 def step(original: Callable[..., bool], core: "EngineCoreProc") -> bool:
     if state := CORE.get(core):
+        if not core.is_running():  # By now it has read all that was sent before the signal.
+            state.close()
         if state.has_step() and not step_is_half_sent(core):
             state.run_step()
-        elif state.status.closing:
+        elif state.closed:
             time.sleep(0.001)  # The loop does not block now, and the input thread needs its turn.
     return original(core)
 
@@ -170,11 +168,7 @@ def reject_request(
 def reject_utility(
     original: Callable[..., bool], core: "EngineCoreProc", client: int, call_id: int, method: str
 ) -> bool:
-    if method != ATTRIBUTE:
-        return original(core, client, call_id, method)
-    if not core.is_running():
-        CORE.of(core).close()
-    return False
+    return method != ATTRIBUTE and original(core, client, call_id, method)
 
 
 def reset_cache(

@@ -44,7 +44,7 @@ class Exchange:
     _expiry: asyncio.TimerHandle | None = None
 
     def check_open(self) -> None:
-        if self.front_end.status.closing and not self._ticket:
+        if self.front_end.closing and not self._ticket:
             raise Refusal("the server is shutting down", HTTPStatus.SERVICE_UNAVAILABLE)
 
     async def first_trip(self, pieces: list[Piece], place: Place) -> list[Result]:

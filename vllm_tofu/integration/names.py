@@ -70,7 +70,9 @@ NAMES = {
     "vllm.renderers.params:TokenizeParams": "with_kwargs",
     f"{_ENGINE}:EngineCoreRequest": "mm_features prompt_embeds prompt_token_ids sampling_params",
     f"{_ENGINE}:EngineCoreRequestType": "UTILITY",
-    f"{_ENGINE}.async_llm:AsyncLLM": "engine_core input_processor output_handler output_processor",
+    f"{_ENGINE}.async_llm:AsyncLLM": (
+        "engine_core errored input_processor output_handler output_processor"
+    ),
     f"{_ENGINE}.llm_engine:LLMEngine": (
         "engine_core has_unfinished_requests input_processor renderer"
     ),

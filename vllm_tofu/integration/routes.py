@@ -11,8 +11,6 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
-from vllm.v1.engine.exceptions import EngineDeadError
-
 from vllm_tofu.frontend.metrics import outcome_of_status
 from vllm_tofu.frontend.pipeline import Request
 from vllm_tofu.frontend.positions import AnswerLength
@@ -62,11 +60,13 @@ async def handle(
         response = await original(handler, request, raw_request, **kwargs)
     except BaseException as error:
         exchange.leave()
+        # vLLM stops its renderer at once, and its engine in the end. Neither has failed.
+        stopped = front_end.closing and outcome_of(error) == "failed"
         if exchange.concerns_us:
-            exchange.metrics.count(outcome_of(error))
-        if isinstance(error, EngineDeadError):
+            exchange.metrics.count("overloaded" if stopped else outcome_of(error))
+        if stopped:
             with as_vllm_errors():
-                exchange.check_open()  # An engine that was told to stop has not failed.
+                exchange.check_open()
         raise
     finally:
         current.reset(token)

@@ -31,6 +31,7 @@ class ServedFrontEnd(FrontEnd):
         self._client, self._outputs = engine.engine_core, engine.output_processor
         self._first_status: asyncio.Task[None] | None = None
         self._background: set[asyncio.Task[object]] = set()
+        self.closing = False
         self.audits = AuditRequests(engine)
         self.auditor = Auditor(self.audits)
         SERVED.set(self._outputs, self)
@@ -68,7 +69,7 @@ class ServedFrontEnd(FrontEnd):
 
     async def _follow(self) -> None:
         """A reset reaches only one of several API servers, so each hears of it from the core."""
-        while not self.status.closing:
+        while True:
             await self._ask_status(self.status)
 
     async def _ask_status(self, known: Status | None) -> None:
@@ -86,6 +87,16 @@ def start(
         front_end = ServedFrontEnd(engine)
         if engine.output_handler:  # Otherwise there is no loop yet, and the first request connects.
             front_end.connect()
+
+
+def shutdown(
+    original: Callable[..., None], engine: "AsyncLLM", *args: object, **kwargs: object
+) -> None:
+    # vLLM also calls this on an engine that failed to start, and on one that has died.
+    front_end = SERVED.get(engine.renderer) if hasattr(engine, "renderer") else None
+    if front_end and not engine.errored:
+        front_end.closing = True
+    original(engine, *args, **kwargs)
 
 
 def count_requests(original: Callable[..., int], outputs: "OutputProcessor") -> int:
