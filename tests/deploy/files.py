@@ -11,6 +11,7 @@ ALERTS = DEPLOY / "prometheus/alerts.yml"
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboards/tofu.json").read_text(encoding="utf-8"))
 PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
+ALERT_NAMES = {rule["alert"] for rule in RULES if "alert" in rule}
 
 
 def manifest(kind):
@@ -21,3 +22,9 @@ def manifest(kind):
         if document["kind"] == kind
     )
     return found
+
+
+def queries(title):
+    """A panel's queries by their legends."""
+    [panel] = (panel for panel in PANELS if panel["title"] == title)
+    return {target["legendFormat"]: target["expr"] for target in panel["targets"]}
