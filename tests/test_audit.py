@@ -22,7 +22,7 @@ def model(odd_places=()):
 
 
 def case(odd_places=(), tokens=20, nbytes=0):
-    return audit.Case(model(), model(odd_places), tokens, nbytes, Mock())
+    return audit.AuditCase(model(), model(odd_places), tokens, nbytes, Mock())
 
 
 @pytest.mark.parametrize(

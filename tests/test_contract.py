@@ -40,6 +40,7 @@ PARAMETERS = {
     "_initialize_kv_caches": ["self", "vllm_config"],
     "_get_mm_prompt_updates": ["self", "mm_items", "hf_processor_mm_kwargs", "out_mm_kwargs"],
     "generate": ["self", "prompt"],
+    "EngineCore.add_request": ["self", "request"],
     "from_request": ["cls"],
     "check_admission": ["self", "n", "request_id"],
     "_reject_add_in_shutdown": ["self", "request"],
@@ -98,7 +99,7 @@ def test_patched_methods(sources):
         path, name = target.split(":")
         owner, method = name.split(".")
         arguments = definition(definition(module(sources, path), owner), method).args
-        expected = PARAMETERS.get(method, ["self"])
+        expected = PARAMETERS.get(name) or PARAMETERS.get(method, ["self"])
         assert [argument.arg for argument in arguments.args][: len(expected)] == expected, target
 
 

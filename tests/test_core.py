@@ -135,7 +135,9 @@ def test_the_device_holds_no_more_than_its_workspace(core):
 
 
 def test_encoding_waits_for_the_scheduler_but_not_for_less_urgent_prompts(core):
-    behind = SimpleNamespace(priority=0, num_computed_tokens=0, is_finished=lambda: False)
+    behind = SimpleNamespace(
+        priority=0, arrival_time=0, num_computed_tokens=0, is_finished=lambda: False
+    )
     core.state.note_arrival(behind, STEP)
     core.submit(60)
     core.submit(70, priority=-1)
@@ -144,6 +146,24 @@ def test_encoding_waits_for_the_scheduler_but_not_for_less_urgent_prompts(core):
     behind.num_computed_tokens = 1
     core.steps()
     assert core.batches == [[70], [60]]
+
+
+def test_prompts_that_came_later_do_not_hold_a_request_back(core):
+    core.submit(60)
+    later = SimpleNamespace(priority=0, arrival_time=2**40, num_computed_tokens=0, is_finished=bool)
+    core.state.note_arrival(later, 9 * STEP)
+    core.steps()
+    assert core.batches == [[60]]
+
+
+@pytest.mark.parametrize(("in_batch", "batches"), [(False, [[100]]), (True, [[100], [60]])])
+def test_rows_on_their_way_to_the_scheduler_count_but_not_an_unfinished_batchs(
+    core, in_batch, batches
+):
+    core.submit(100, in_batch=in_batch)
+    core.submit(60)
+    core.steps()
+    assert core.batches == batches
 
 
 @pytest.mark.parametrize("seed", range(10))

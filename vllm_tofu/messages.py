@@ -1,5 +1,6 @@
 """What the front end, the engine core and the workers say to each other on the first trip."""
 
+import time
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
@@ -7,6 +8,8 @@ from vllm_tofu.errors import Refusal
 from vllm_tofu.models.item import Item
 from vllm_tofu.rows import Reduced
 from vllm_tofu.rule import Rule
+
+SHUTTING_DOWN = "the server is shutting down"
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,14 @@ class Ticket:
     priority: int = 0
     blocking: bool = False
     """Its caller waits, and so can neither resume the scheduler nor let it catch up."""
+    in_batch: bool = False
+    """More of its prompts may follow, and none goes to the scheduler before the last."""
+    arrival: float = field(default_factory=time.time)
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        """As vLLM's scheduler orders requests."""
+        return self.priority, self.arrival
 
 
 @dataclass(frozen=True)

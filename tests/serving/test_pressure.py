@@ -95,6 +95,15 @@ def test_what_waits_is_bounded_in_bytes(busy, background):
     assert first.result().status_code == 200
 
 
+@pytest.mark.parametrize(("prompts", "status"), [(LIMIT, 200), (LIMIT + 9, 503)])
+def test_a_batchs_prompts_count_in_vllms_limit_and_not_against_themselves(busy, prompts, status):
+    conversations = [[picture(4 * n + i, TILE) for i in range(4)] for n in range(prompts)]
+    body = busy.body([], tofu={"budget": 2}, max_tokens=1, **cold())
+    body["messages"] = [busy.body(images)["messages"] for images in conversations]
+    assert busy.http.post("/v1/chat/completions/batch", json=body).status_code == status
+    assert (tiles(busy), waiting(busy)) == (4 * LIMIT, 0)
+
+
 def test_the_encoder_stays_just_ahead_of_the_scheduler(busy, background):
     endless = busy.body([], max_tokens=2000, ignore_eos=True, stream=True)
     with busy.http.stream("POST", "/v1/chat/completions", json=endless) as holder:
@@ -135,15 +144,19 @@ def test_one_image_passes_sixty(busy, background, scope):
 
 
 def test_a_graceful_shutdown_finishes_what_was_accepted(busy, background):
-    ask_workers(busy, "misbehave", "none", "0.7")
+    ask_workers(busy, "misbehave", "none", "1.2")
     pending = [background(send, busy, [red(n)], stream=n == 4) for n in range(5)]
-    eventually(lambda: waiting(busy) == 5)
+    mixed = busy.body([], **cold())
+    mixed["messages"] = [mixed["messages"], busy.body([red(7), red(8)])["messages"]]
+    batch = background(busy.http.post, "/v1/chat/completions/batch", json=mixed)
+    eventually(lambda: waiting(busy) == 6)
     busy.process.terminate()
     eventually(lambda: "start mode=drain" in busy.log.read_text())
     assert send(busy, [red(99)]).status_code == 503
     *whole, streamed = (request.result() for request in pending)
     for reply in [*(response.json() for response in whole), events(streamed)[-1]]:
         assert reply["choices"][0]["finish_reason"] == "length"
+    assert batch.result().status_code == 503  # vLLM would leave its text prompt's choice empty.
     assert busy.process.wait(50) == 0
 
 

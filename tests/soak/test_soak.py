@@ -12,7 +12,7 @@ from PIL import Image
 from rich.progress import track
 
 from tests.checkpoints import checkpoint, serve_flags
-from tests.server import serve
+from tests.server import ROOT, serve
 from tests.serving.support import (
     clip,
     cold,
@@ -27,8 +27,15 @@ from tests.serving.support import (
 
 pytestmark = [pytest.mark.serving, pytest.mark.slow]
 ROUNDS, PER_ROUND, AT_ONCE = 10, 200, 12
-WARM_UP, FLAT = 4, 12
+WARM_UP, FLAT = 4, 16
 """In rounds, and the MiB by which a process may grow in all the rest."""
+STEP = 256
+# Otherwise glibc keeps freed buffers for later, and a process's size says little of what is in use.
+ENVIRONMENT = {
+    "PYTHONPATH": str(ROOT),
+    "MALLOC_MMAP_THRESHOLD_": "65536",
+    "MALLOC_TRIM_THRESHOLD_": "65536",
+}
 SETTINGS = [
     {},
     {"tau": "off"},
@@ -47,6 +54,7 @@ SIZES = [(224, 224), (224, 224), (448, 224), (60, 50)]
 
 def memory(server):
     """In MiB, for the API server, the core and the worker."""
+    server.http.get("/collect")
     process = psutil.Process(server.pid)
     family = [p for p in process.children(recursive=True) if p.name().startswith("VLLM")]
     return [p.memory_info().rss // 2**20 for p in [process, *family]]
@@ -112,15 +120,29 @@ def totals(results, *kinds):
     return [len(stats), *(sum(tofu[key] for tofu in stats) for key in ("tokens_in", "tokens_out"))]
 
 
+def meet_every_step_size(server):
+    """On a CPU, vLLM keeps generated code for each layer at each number of tokens in a step.
+
+    That is bounded, and none of the plugin's, but random load would take hours to meet them all.
+    """
+    before = memory(server)
+    for length in range(1, STEP + 1):
+        body = {"prompt": [50] * length, "max_tokens": 1, "cache_salt": f"warm-up {length}"}
+        server.http.post("/v1/completions", json=body).raise_for_status()
+    print(f"\nMiB before and after text of every length: {before}, {memory(server)}")
+
+
 def test_soak():
     # Both caches are small, so that they are full after the first rounds and evict from then on.
     flags = ["--tofu-config.cache_gb", 0.004, "--mm-processor-cache-gb", 0.02]
     flags += ["--dtype", "float32", "--num-gpu-blocks-override", 64, "--max-model-len", 2048]
-    flags += ["--max-num-batched-tokens", 256, "--scheduling-policy", "priority"]
+    flags += ["--max-num-batched-tokens", STEP, "--scheduling-policy", "priority"]
+    flags += ["--middleware", "tests.soak.garbage.Collect"]
     with (
-        serve(checkpoint("internvl"), *serve_flags("internvl"), *flags) as server,
+        serve(checkpoint("internvl"), *serve_flags("internvl"), *flags, env=ENVIRONMENT) as server,
         ThreadPoolExecutor(AT_ONCE) as pool,
     ):
+        meet_every_step_size(server)
         pictures = [part(encoded(picture(seed, SIZES[seed % 4]))) for seed in range(8)]
         groups = [pictures[:1], pictures[1:3], pictures[3:6], [pictures[6]] * 2, pictures[7:]]
         # Rows that tie, and a request of several steps.

@@ -9,8 +9,8 @@ from http import HTTPStatus
 from vllm_tofu.core.jobs import SharedJob, Waiter
 from vllm_tofu.messages import Failure, Piece, Result, Step, StepReport, Ticket
 
-Backlog = list[tuple[int, int]]
-"""The priority and visual tokens of each fused prompt that the scheduler has not begun."""
+Backlog = list[tuple[tuple[int, float], int]]
+"""The rank and visual tokens of each fused prompt that the scheduler has not begun."""
 
 
 class EncodeQueue:
@@ -125,15 +125,15 @@ class EncodeQueue:
         A request that needs several steps gets every other one, and the smallest get the rest.
         """
         waiters = [waiter for waiter in self._waiters.values() if waiter.replies]
-        in_transit = [w for w in self._waiters.values() if not w.replies]
-        ahead = backlog + [(w.ticket.priority, w.finished_rows) for w in in_transit]
+        in_transit = [w for w in self._waiters.values() if not (w.replies or w.ticket.in_batch)]
+        ahead = backlog + [(w.ticket.rank, w.finished_rows) for w in in_transit]
         waiters.sort(key=lambda w: (w.ticket.priority, w.unsent_tokens if self._small_turn else 0))
         large_one_waits = False
         for waiter in waiters:
             if not waiter.ticket.blocking:
                 # One that has begun goes on: its rows would take up memory either way.
                 begun = waiter.started or waiter.finished_rows
-                waiting = sum(n for priority, n in ahead if priority <= waiter.ticket.priority)
+                waiting = sum(rows for rank, rows in ahead if rank <= waiter.ticket.rank)
                 if paused or (waiting >= self._step_tokens and not begun):
                     continue
             for job in waiter.jobs.values():

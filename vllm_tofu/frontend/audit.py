@@ -27,7 +27,7 @@ Greedy = Callable[[list[int], int], Awaitable[list[tuple[int, Likeliest]]]]
 """Continues a prompt after the given tokens, for up to so many more: each with its rivals."""
 
 
-class Load(Protocol):
+class Occupancy(Protocol):
     def is_quiet(self) -> bool:
         """No user's request waits for the encoder or for its first token."""
 
@@ -36,7 +36,7 @@ class Load(Protocol):
 
 
 @dataclass
-class Case:
+class AuditCase:
     stock: Greedy
     reduced: Greedy
     answer_tokens: int
@@ -47,11 +47,11 @@ class Case:
 
 @dataclass
 class Auditor:
-    load: Load
-    _held: deque[Case] = field(default_factory=deque)
+    load: Occupancy
+    _held: deque[AuditCase] = field(default_factory=deque)
     _task: asyncio.Task[None] | None = None
 
-    def offer(self, case: Case) -> None:
+    def offer(self, case: AuditCase) -> None:
         held = sum(other.nbytes for other in self._held)
         if len(self._held) >= MAX_HELD or held + case.nbytes > MAX_BYTES:
             case.metrics.count_audit("dropped")
@@ -75,7 +75,7 @@ class Auditor:
                 metrics.audit_divergence.observe(scored[0])
                 metrics.count_audit("same" if scored[1] else "different")
 
-    async def _when_quiet(self, case: Case) -> tuple[float, bool] | None:
+    async def _when_quiet(self, case: AuditCase) -> tuple[float, bool] | None:
         while not self.load.is_quiet() or self.load.is_busy():
             if time.monotonic() - case.since > PATIENCE_SECONDS:
                 return None
@@ -89,7 +89,7 @@ class Auditor:
         return scoring.result()
 
 
-async def score(case: Case) -> tuple[float, bool]:
+async def score(case: AuditCase) -> tuple[float, bool]:
     """The divergence along stock's greedy answer, and whether the reduced prompt gives that too.
 
     Where it picks another token, it is started again after stock's. That needs no prompt

@@ -31,14 +31,16 @@ class Courier(Protocol):
 
 
 @dataclass(frozen=True)
-class Request:
+class Wishes:
+    """All that a request says about its images, besides the images."""
+
     choice: Choice
     answer: AnswerLength = field(default_factory=AnswerLength)
     lora: str | None = None
 
 
 @dataclass
-class Outcome(Generic[P]):
+class Rewritten(Generic[P]):
     prompt: P
     report: Report
     images: list[Reduced]
@@ -61,23 +63,21 @@ class Pipeline:
     cache: FusedCache
     metrics: Metrics
 
-    async def run(self, prompt: P, request: Request, courier: Courier) -> Outcome[P]:
+    async def run(self, prompt: P, wishes: Wishes, courier: Courier) -> Rewritten[P]:
         slots = prompt.slots
         resolutions = {code for slot in slots if (code := slot.item.resolution) is not None}
-        request = replace(
-            request, choice=(choice := self.rules.settle(request.choice, resolutions))
-        )
+        wishes = replace(wishes, choice=(choice := self.rules.settle(wishes.choice, resolutions)))
         report = Report(choice.name, choice.preset)
         if choice.rule is None or not slots:
             report.images = [ImageReport.untouched(slot.item.tokens) for slot in slots]
-            return Outcome(prompt, report, [])
+            return Rewritten(prompt, report, [])
 
         groups = [slots] if choice.whole_request else [[slot] for slot in slots]
-        jobs = [_job(group, choice.rule, request.lora, prompt.salt) for group in groups]
+        jobs = [_job(group, choice.rule, wishes.lora, prompt.salt) for group in groups]
         self._check_size(jobs)
         least = sum(choice.rule.least_of_series(list(job.sizes)) for job in jobs)
         shortest = prompt.length - sum(slot.item.tokens for slot in slots) + least
-        self.positions.check(self._unfused_positions(prompt), shortest, request.answer)
+        self.positions.check(self._unfused_positions(prompt), shortest, wishes.answer)
 
         known = {job.key: found for job in jobs if (found := self.cache.get(job.key))}
         missing = {job: g for job, g in zip(jobs, groups, strict=True) if job.key not in known}
@@ -92,17 +92,17 @@ class Pipeline:
             images += reduced[job.key]
             names += _names(job, reduced[job.key])
             report.images += [ImageReport.of(i, job.key in known) for i in reduced[job.key]]
-        return Outcome(self.rewrite(prompt, images, names, request), report, images)
+        return Rewritten(self.rewrite(prompt, images, names, wishes), report, images)
 
-    def rewrite(self, prompt: P, images: list[Reduced], names: list[str], request: Request) -> P:
+    def rewrite(self, prompt: P, images: list[Reduced], names: list[str], wishes: Wishes) -> P:
         """The prompt with these rows for its slots. Equal `names` promise equal rows."""
         slots, adapter = prompt.slots, self.rules.adapter
         merged = sum(s.item.tokens - len(i.rows) for s, i in zip(slots, images, strict=True))
         keep = self.positions.keeps(
-            request.choice.wants_positions,
+            wishes.choice.wants_positions,
             self._unfused_positions(prompt),
             prompt.length - merged,
-            request.answer,
+            wishes.answer,
         )
         replacements = [
             Replacement(image, f"{name}-kept", adapter.positions_taken(slot.item) - len(image.rows))

@@ -24,12 +24,12 @@ class WaitingRoom:
     tokens: int = 0
     nbytes: int = 0
 
-    def check(self, place: Place) -> None:
-        """One request always gets in: the limits on tokens bound that."""
-        gigabytes = (self.nbytes + place.nbytes) / 2**30
-        if len(self.places) >= self.config.max_waiting:
+    def check(self, place: Place, own: int = 0) -> None:
+        """`own` places are its request's. One request always gets in, within its own limits."""
+        others, gigabytes = len(self.places) - own, (self.nbytes + place.nbytes) / 2**30
+        if others >= self.config.max_waiting:
             full = f"{self.config.max_waiting} requests already wait for the encoder (max_waiting)"
-        elif self.places and gigabytes > self.config.max_waiting_gb:
+        elif others and gigabytes > self.config.max_waiting_gb:
             full = f"{gigabytes:.3g} GiB of images would wait for the encoder (max_waiting_gb)"
         else:
             return
@@ -42,6 +42,10 @@ class WaitingRoom:
     def leave(self, place: Place) -> None:
         self.places.remove(place)
         self._count(place, -1)
+
+    def resize(self, place: Place, nbytes: int) -> None:
+        self.nbytes += nbytes - place.nbytes
+        place.nbytes = nbytes
 
     def _count(self, place: Place, sign: int) -> None:
         self.sequences += sign * place.sequences

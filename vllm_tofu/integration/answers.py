@@ -6,7 +6,7 @@ from contextlib import aclosing
 from contextvars import Context
 from typing import TYPE_CHECKING
 
-from vllm_tofu.frontend.audit import ANSWER_TOKENS, Case
+from vllm_tofu.frontend.audit import ANSWER_TOKENS, AuditCase
 from vllm_tofu.integration.exchange import Exchange, current
 from vllm_tofu.integration.prompts import PromptDict
 
@@ -44,7 +44,7 @@ async def _watched(
             yield output
     if unreduced:
         front_end = exchange.front_end
-        case = Case(
+        case = AuditCase(
             front_end.audits.greedy(unreduced.data, lora),
             front_end.audits.greedy(prompt, lora),
             tokens,

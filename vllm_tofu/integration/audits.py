@@ -71,7 +71,9 @@ class AuditRequests:
 
     def is_busy(self) -> bool:
         config, engines = self.engine.scheduler_config, len(self.engine.engine_core.core_engines)
+        # Its own prefill would take each step's tokens before a newcomer got any.
+        allowed = 0 if self.own_share()[1] else engines * config.max_num_batched_tokens
         return (
-            self.engine.get_num_queued_tokens() > engines * config.max_num_batched_tokens
+            self.engine.get_num_queued_tokens() > allowed
             or self.engine.get_num_unfinished_requests() >= engines * config.max_num_seqs
         )

@@ -13,7 +13,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_tofu.worker.encode import replacing
 
-Metadata = dict[str, Tensor]
+EncoderMetadata = dict[str, Tensor]
 
 
 def takes_blocks(encoder: nn.Module) -> bool:
@@ -38,7 +38,7 @@ def only_blocks(encoder: nn.Module, chosen: Tensor) -> Iterator[None]:
         yield
 
 
-def _share(whole: Metadata, chosen: Tensor, patches: int) -> Metadata:
+def _share(whole: EncoderMetadata, chosen: Tensor, patches: int) -> EncoderMetadata:
     """The longest sequence stays as it is: kernels need only a bound."""
     share = dict(whole)
     if "window_index" in whole:  # Qwen2.5-VL sorts the blocks by window, and all else follows.

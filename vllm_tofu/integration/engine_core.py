@@ -15,7 +15,16 @@ from vllm_tofu.integration import carrier, workers
 from vllm_tofu.integration.state import ATTRIBUTE, State
 from vllm_tofu.integration.utility import Call, Frames, pack, unpack
 from vllm_tofu.integration.versions import step_is_half_sent
-from vllm_tofu.messages import Failure, Piece, Result, Status, Step, StepReport, Ticket
+from vllm_tofu.messages import (
+    SHUTTING_DOWN,
+    Failure,
+    Piece,
+    Result,
+    Status,
+    Step,
+    StepReport,
+    Ticket,
+)
 from vllm_tofu.profiles.choice import choose
 from vllm_tofu.settings import Config
 
@@ -24,7 +33,6 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 WEIGHT_UPDATES = ("update_weights", "finish_weight_update", "reload_weights")
-SHUTTING_DOWN = "the server is shutting down"
 
 
 class CoreState:
@@ -100,7 +108,7 @@ class CoreState:
             if not (request.num_computed_tokens or request.is_finished())
         ]
         by_priority = self._core.vllm_config.scheduler_config.policy == "priority"
-        return [(request.priority * by_priority, rows) for request, rows in self._arrived]
+        return [((r.priority * by_priority, r.arrival_time), rows) for r, rows in self._arrived]
 
     def _execute(self, step: Step) -> StepReport:
         """Whatever this raises ends the engine, as an error in one of vLLM's steps does."""
@@ -155,14 +163,21 @@ def step(original: Callable[..., bool], core: "EngineCoreProc") -> bool:
 def reject_request(
     original: Callable[..., bool], core: "EngineCoreProc", request: "Request"
 ) -> bool:
-    """Sees every request arrive. One that has made its first trip was accepted long ago."""
-    state, rows = CORE.get(core), carrier.rows_in(request.mm_features)
-    if not (state and rows):
-        return original(core, request)
-    if not core.vllm_config.shutdown_timeout and original(core, request):
-        return True
-    state.note_arrival(request, rows)
-    return False
+    """One that has made its first trip was accepted long ago."""
+    accepted = core.vllm_config.shutdown_timeout and carrier.rows_in(request.mm_features)
+    return not accepted and original(core, request)
+
+
+def add_request(
+    original: Callable[..., None],
+    core: "EngineCore",
+    request: "Request",
+    *args: object,
+    **kwargs: object,
+) -> None:
+    original(core, request, *args, **kwargs)
+    if (state := CORE.get(core)) and (rows := carrier.rows_in(request.mm_features)):
+        state.note_arrival(request, rows)
 
 
 def reject_utility(

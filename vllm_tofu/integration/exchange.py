@@ -12,10 +12,11 @@ from vllm_tofu.errors import Refusal
 from vllm_tofu.frontend.metrics import PresetMetrics
 from vllm_tofu.frontend.report import Report
 from vllm_tofu.frontend.waiting import Place
+from vllm_tofu.integration.front_end import as_vllm_errors
 from vllm_tofu.integration.prompts import PromptDict, RenderedPrompt
 from vllm_tofu.integration.served import ServedFrontEnd
 from vllm_tofu.integration.utility import Call, unpack
-from vllm_tofu.messages import Piece, Result, Ticket
+from vllm_tofu.messages import SHUTTING_DOWN, Piece, Result, Ticket
 
 if TYPE_CHECKING:
     from vllm.entrypoints.generate.base.serving import GenerateBaseServing
@@ -34,6 +35,7 @@ class Exchange:
     over_http: bool
     """A batch file has nobody to try again."""
     top_level_settings: dict[str, object]
+    is_batch: bool
     concerns_us: bool = False
     report: Report = field(default_factory=lambda: Report("off"))
     places: list[Place] = field(default_factory=list)
@@ -45,13 +47,12 @@ class Exchange:
 
     def check_open(self) -> None:
         if self.front_end.closing and not self._ticket:
-            raise Refusal("the server is shutting down", HTTPStatus.SERVICE_UNAVAILABLE)
+            raise Refusal(SHUTTING_DOWN, HTTPStatus.SERVICE_UNAVAILABLE)
 
     async def first_trip(self, pieces: list[Piece], place: Place) -> list[Result]:
         if self.over_http:
-            self.front_end.room.check(place)
-        if not self.places:  # vLLM lets the prompts of one batch in together.
-            self.handler.engine_client.check_admission(place.sequences)
+            self.front_end.room.check(place, own=len(self.places))
+        self.handler.engine_client.check_admission(place.sequences)
         self._stop_expiry()
         self.front_end.enter(place)
         self.places.append(place)
@@ -63,8 +64,15 @@ class Exchange:
             raise
         finally:
             self.metrics.waiting.dec()
+        self.front_end.room.resize(place, sum(r.image.nbytes for r in results if r.image))
         self._expiry = asyncio.get_running_loop().call_later(GRACE_SECONDS, self.leave)
         return results
+
+    def engine_in_shutdown(self, prompt: PromptDict) -> bytes:
+        """The one that waits for this prompt. Any other would abort it, or has ended."""
+        if not self._ticket or self.front_end.prompt(prompt).slots or "mm_kwargs" not in prompt:
+            raise Refusal(SHUTTING_DOWN, HTTPStatus.SERVICE_UNAVAILABLE)
+        return self._ticket[0]
 
     def hand_over(self) -> None:
         """One of its prompts has gone to the scheduler."""
@@ -84,7 +92,8 @@ class Exchange:
     async def _send(self, pieces: list[Piece]) -> list[Result]:
         front_end, tokens = self.front_end, sum(piece.item.tokens for piece in pieces)
         if self._ticket is None:
-            self._ticket = front_end.least_loaded_engine(), Ticket(uuid.uuid4().hex, self.priority)
+            ticket = Ticket(uuid.uuid4().hex, self.priority, in_batch=self.is_batch)
+            self._ticket = front_end.least_loaded_engine(), ticket
         engine, ticket = self._ticket
 
         async def submit(piece: Piece) -> Result:
@@ -120,15 +129,27 @@ def check_admission(
 ) -> None:
     """vLLM checks again as it adds a request, and by then one that was let in has been encoded."""
     exchange = current.get()
-    if not (exchange and exchange.places):
+    if not (request_id and exchange and exchange.places):
         original(engine, n, request_id)
 
 
 async def add_request(
-    original: Callable[..., Awaitable[object]], engine: "AsyncLLM", *args: object, **kwargs: object
+    original: Callable[..., Awaitable[object]],
+    engine: "AsyncLLM",
+    request_id: str,
+    prompt: PromptDict,
+    *args: object,
+    **kwargs: object,
 ) -> object:
+    exchange = current.get()
+    if exchange is None:
+        return await original(engine, request_id, prompt, *args, **kwargs)
     try:
-        return await original(engine, *args, **kwargs)
+        if exchange.front_end.closing:
+            with as_vllm_errors():
+                waiting = exchange.engine_in_shutdown(prompt)
+            if len(engines := engine.engine_core.core_engines) > 1:
+                kwargs["data_parallel_rank"] = engines.index(waiting)
+        return await original(engine, request_id, prompt, *args, **kwargs)
     finally:
-        if exchange := current.get():
-            exchange.hand_over()
+        exchange.hand_over()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from vllm.renderers.inputs.preprocess import parse_model_prompt
 from vllm.sampling_params import SamplingParams
 
-from vllm_tofu.frontend.pipeline import Outcome, Request
+from vllm_tofu.frontend.pipeline import Rewritten, Wishes
 from vllm_tofu.frontend.positions import AnswerLength
 from vllm_tofu.integration.front_end import FrontEnd, as_vllm_errors, outcome_of
 from vllm_tofu.integration.prompts import PromptDict, RenderedPrompt
@@ -35,10 +35,10 @@ class OfflineFrontEnd(FrontEnd):
         self.hear(unpack(Status, call_blocking(self.client, [Call()])[0]))
 
     def run(
-        self, prompt: RenderedPrompt, request: Request, params: SamplingParams | None = None
-    ) -> Outcome[RenderedPrompt]:
+        self, prompt: RenderedPrompt, wishes: Wishes, params: SamplingParams | None = None
+    ) -> Rewritten[RenderedPrompt]:
         # This courier blocks and never suspends, so the pipeline needs no event loop.
-        return finish(self.pipeline.run(prompt, request, _Courier(self, params)).__await__())
+        return finish(self.pipeline.run(prompt, wishes, _Courier(self, params)).__await__())
 
 
 OFFLINE = State(OfflineFrontEnd)
@@ -96,8 +96,8 @@ def add_request(
             if not isinstance(prompt, dict) or not front_end.prompt(prompt).slots:
                 return original(engine, request_id, prompt, params, *args, **kwargs)
             concerns_us = True
-            request = Request(choice, AnswerLength(params.min_tokens, params.max_tokens), lora)
-            outcome = front_end.run(front_end.prompt(prompt), request, params)
+            wishes = Wishes(choice, AnswerLength(params.min_tokens, params.max_tokens), lora)
+            outcome = front_end.run(front_end.prompt(prompt), wishes, params)
         internal_id = original(engine, request_id, outcome.prompt.data, params, *args, **kwargs)
     except BaseException as error:
         if concerns_us:

@@ -97,7 +97,9 @@ NAMES = {
     # The core and the workers.
     f"{_ENGINE}.core:EngineCore": "is_scheduler_paused is_sleeping model_executor vllm_config",
     f"{_ENGINE}.core:EngineCoreProc": "is_running",
-    "vllm.v1.request:Request": "is_finished mm_features num_computed_tokens priority",
+    "vllm.v1.request:Request": (
+        "arrival_time is_finished mm_features num_computed_tokens priority"
+    ),
     "vllm.v1.executor.abstract:Executor": "collective_rpc is_sleeping",
     "vllm.v1.worker.worker_base:WorkerBase": "device get_model",
     "vllm.distributed.parallel_state:GroupCoordinator": "is_first_rank is_last_rank",

@@ -12,7 +12,7 @@ from vllm.plugins import load_general_plugins
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_tofu.errors import TofuError
-from vllm_tofu.frontend.pipeline import Outcome, Request
+from vllm_tofu.frontend.pipeline import Rewritten, Wishes
 from vllm_tofu.integration import reading, workers
 from vllm_tofu.integration.llm_engine import OFFLINE
 from vllm_tofu.integration.prompts import RenderedPrompt
@@ -51,11 +51,11 @@ class Offline:
         except VLLMValidationError as error:
             raise TofuError(str(error)) from None
 
-    def reduce(self, prompt: RenderedPrompt, **settings: object) -> Outcome[RenderedPrompt]:
+    def reduce(self, prompt: RenderedPrompt, **settings: object) -> Rewritten[RenderedPrompt]:
         """As the server does. `tau=1` gives the rows as they are, with layout `DROPPED`."""
         asked = {REQUEST_PREFIX + key: value for key, value in settings.items()}
         choice = self._front_end.pipeline.rules.choose(None, asked)
-        return self._front_end.run(prompt, Request(choice))
+        return self._front_end.run(prompt, Wishes(choice))
 
     def answer(self, prompt: RenderedPrompt, max_tokens: int, *, cached: bool = False) -> list[int]:
         """The greedy answer. `LLM.generate` would render the prompt again, and lose its images."""

@@ -44,7 +44,7 @@ PATCHES = {
             "routes:handle"
         ),
         f"{_OPENAI}.chat_completion.batch_serving:"
-        "OpenAIServingChatBatch.create_batch_chat_completion": "routes:handle",
+        "OpenAIServingChatBatch.create_batch_chat_completion": "routes:handle_batch",
         f"{_OPENAI}.responses.serving:OpenAIServingResponses.create_responses": "routes:handle",
         f"{_OPENAI}.responses.protocol:ResponsesResponse.from_request": "routes:with_report",
         f"{_ENGINE}.async_llm:AsyncLLM.generate": "answers:generate",
@@ -62,6 +62,7 @@ PATCHES = {
         f"{_CORE}:EngineCoreProc._process_engine_step": "engine_core:step",
         f"{_CORE}:EngineCoreProc._reject_add_in_shutdown": "engine_core:reject_request",
         f"{_CORE}:EngineCoreProc._reject_utility_in_shutdown": "engine_core:reject_utility",
+        f"{_CORE}:EngineCore.add_request": "engine_core:add_request",
         f"{_CORE}:EngineCore.reset_mm_cache": "engine_core:reset_cache",
         f"{_CORE}:EngineCore.reset_encoder_cache": "engine_core:reset_cache",
         f"{_CORE}:EngineCore.reset_prefix_cache": "engine_core:reset_cache",

@@ -25,7 +25,7 @@ class Reading:
 
 
 @dataclass
-class Share:
+class WorkerReading:
     """One worker's: it may not have the last layer, and has only some heads."""
 
     logprobs: Tensor | None
@@ -53,7 +53,7 @@ class Reader:
         self._attention[layer].append([t.clone() for t in (queries[-self._length :], keys, values)])
 
     @torch.inference_mode()
-    def finish(self) -> Share:
+    def finish(self) -> WorkerReading:
         self._hooks.close()
         logits = None
         if self._hidden:
@@ -65,7 +65,9 @@ class Reader:
                 for parts in zip(*chunks, strict=True)
             )
             total += effect(queries[:, -self._length :], keys, values, layer.impl.scale).cpu()
-        return Share(None if logits is None else logits.float().log_softmax(-1).cpu(), total)
+        return WorkerReading(
+            None if logits is None else logits.float().log_softmax(-1).cpu(), total
+        )
 
 
 def effect(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
@@ -86,13 +88,13 @@ def begin(worker: "Worker", answer_length: int, with_attention: bool) -> None:
     WORKER.of(worker).reader = Reader(worker.get_model(), answer_length, with_attention)
 
 
-def finish(worker: "Worker") -> Share:
+def finish(worker: "Worker") -> WorkerReading:
     state = WORKER.of(worker)
     reader, state.reader = state.reader, None
     assert reader
     return reader.finish()
 
 
-def combine(shares: list[Share]) -> Reading:
+def combine(shares: list[WorkerReading]) -> Reading:
     logprobs = next(share.logprobs for share in shares if share.logprobs is not None)
     return Reading(logprobs, torch.as_tensor(sum(share.effect for share in shares)))

@@ -9,10 +9,11 @@ import random
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
 from vllm_tofu.frontend.metrics import outcome_of_status
-from vllm_tofu.frontend.pipeline import Request
+from vllm_tofu.frontend.pipeline import Wishes
 from vllm_tofu.frontend.positions import AnswerLength
 from vllm_tofu.frontend.rules import Choice
 from vllm_tofu.frontend.waiting import Place
@@ -40,6 +41,8 @@ async def handle(
     handler: "GenerateBaseServing",
     request: "Body",
     raw_request: "HttpRequest | None" = None,
+    *,
+    is_batch: bool = False,
     **kwargs: object,
 ) -> object:
     front_end = SERVED.get(handler.renderer)
@@ -53,6 +56,7 @@ async def handle(
         front_end.pipeline.metrics.of(request.model or handler.model_config.served_model_name),
         priority=handler._get_priority(request, raw_request) if by_priority else 0,
         over_http=raw_request is not None,
+        is_batch=is_batch,
         top_level_settings=_top_level_settings(request, raw_request),
     )
     token = current.set(exchange)
@@ -82,6 +86,9 @@ async def handle(
         return _streamed_with_report(response, exchange)
     setattr(response, "tofu", exchange.report.as_dict())  # noqa: B010
     return response
+
+
+handle_batch = partial(handle, is_batch=True)
 
 
 async def preprocess_chat(
@@ -142,7 +149,7 @@ class _Courier:
         return await self.exchange.first_trip(pieces, place)
 
 
-def _wishes(exchange: Exchange, body: "Body") -> Request:
+def _wishes(exchange: Exchange, body: "Body") -> Wishes:
     front_end, asked = exchange.front_end, dict(body.vllm_xargs or {})
     for key, value in exchange.top_level_settings.items():
         if asked.setdefault(key, value) != value:
@@ -158,7 +165,7 @@ def _wishes(exchange: Exchange, body: "Body") -> Request:
     )
     most = next((limit for limit in limits if limit is not None), None)
     lora = model if model in exchange.handler.models.lora_requests else None
-    return Request(choice, AnswerLength(fields.get("min_tokens") or 0, most), lora)
+    return Wishes(choice, AnswerLength(fields.get("min_tokens") or 0, most), lora)
 
 
 def _top_level_settings(body: "Body", raw_request: "HttpRequest | None") -> dict[str, object]:

@@ -16,28 +16,28 @@ class Named(Protocol):
     def task(self) -> str: ...
 
 
-Item = TypeVar("Item", bound=Named)
+_Each = TypeVar("_Each", bound=Named)
 
 
-class Sampler(Generic[Item]):
+class Sampler(Generic[_Each]):
     """Holds only those chosen so far, so a stream of any length can pass through."""
 
     def __init__(self, per_task: int | None) -> None:
         self._per_task = per_task
-        self._heaps: dict[str, list[tuple[int, int, Item]]] = defaultdict(list)
+        self._heaps: dict[str, list[tuple[int, int, _Each]]] = defaultdict(list)
         self._added = 0
 
     def wants(self, name: str, task: str) -> bool:
         heap = self._heaps[task]
         return len(heap) != self._per_task or _rank(name) > heap[0][0]
 
-    def add(self, item: Item) -> None:
+    def add(self, item: _Each) -> None:
         heap = self._heaps[item.task]
         push = heapq.heappushpop if len(heap) == self._per_task else heapq.heappush
         push(heap, (_rank(item.id), self._added, item))
         self._added += 1
 
-    def chosen(self) -> list[Item]:
+    def chosen(self) -> list[_Each]:
         """In the order in which they came."""
         entries = (entry for heap in self._heaps.values() for entry in heap)
         return [item for _, _, item in sorted(entries, key=lambda entry: entry[1])]
@@ -47,8 +47,8 @@ def _rank(name: str) -> int:
     return -int(digest(name), 16)
 
 
-def sample(items: Iterable[Item], per_task: int | None) -> list[Item]:
-    sampler: Sampler[Item] = Sampler(per_task)
+def sample(items: Iterable[_Each], per_task: int | None) -> list[_Each]:
+    sampler: Sampler[_Each] = Sampler(per_task)
     for item in items:
         sampler.add(item)
     return sampler.chosen()

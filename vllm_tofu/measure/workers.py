@@ -11,8 +11,8 @@ from vllm_tofu.errors import TofuError
 from vllm_tofu.measure.client import RequestFailed
 from vllm_tofu.measure.journal import Entry, Journal
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+_Each = TypeVar("_Each")
+_Found = TypeVar("_Found")
 MAX_UNANSWERED = 5
 
 
@@ -22,11 +22,11 @@ def progress_bar() -> Progress:
 
 
 async def run_all(
-    items: Collection[Item], work: Callable[[Item], Awaitable[Result]], concurrency: int
-) -> list[Result]:
+    items: Collection[_Each], work: Callable[[_Each], Awaitable[_Found]], concurrency: int
+) -> list[_Found]:
     """Works on `concurrency` items at a time, until all are done or one fails."""
     remaining = enumerate(items)
-    results: dict[int, Result] = {}
+    results: dict[int, _Found] = {}
 
     async def worker() -> None:
         for index, item in remaining:
@@ -42,12 +42,12 @@ async def run_all(
 
 
 async def for_each(
-    items: Collection[Item], work: Callable[[Item], Awaitable[None]], concurrency: int, title: str
+    items: Collection[_Each], work: Callable[[_Each], Awaitable[None]], concurrency: int, title: str
 ) -> None:
     with progress_bar() as bar:
         task = bar.add_task(title, total=len(items))
 
-        async def counted(item: Item) -> None:
+        async def counted(item: _Each) -> None:
             await work(item)
             bar.advance(task)
 

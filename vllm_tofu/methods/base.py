@@ -17,7 +17,7 @@ from vllm_tofu.rows import DROPPED, Encoded, Reduced
 from vllm_tofu.settings import Settings
 
 
-class Encoder(Protocol):
+class EncoderView(Protocol):
     """What a method can ask of the model's encoder."""
 
     adapter: Adapter
@@ -40,7 +40,7 @@ class Method(ABC):
         """Raise a `SettingError` if it cannot run on this model with these settings."""
         return None
 
-    def encode(self, encoder: Encoder, pieces: list[Piece]) -> list[Encoded]:
+    def encode(self, encoder: EncoderView, pieces: list[Piece]) -> list[Encoded]:
         return encoder.encode(pieces)
 
     @abstractmethod
@@ -60,11 +60,11 @@ class Dropping(Method):
     def choose(self, image: Encoded, count: int, seed: int) -> Tensor:
         """[count] indices into the image's visual rows, in any order."""
 
-    def encode_all(self, encoder: Encoder, pieces: list[Piece]) -> list[Encoded]:
+    def encode_all(self, encoder: EncoderView, pieces: list[Piece]) -> list[Encoded]:
         """Every row. Override this to learn more from the encoder, and leave that in `hints`."""
         return encoder.encode(pieces, skip=False)
 
-    def encode(self, encoder: Encoder, pieces: list[Piece]) -> list[Encoded]:
+    def encode(self, encoder: EncoderView, pieces: list[Piece]) -> list[Encoded]:
         return [
             replace(encoder.encode([piece])[0], unskipped=whole) if piece.job.rule.skip else whole
             for piece, whole in zip(pieces, self.encode_all(encoder, pieces), strict=True)

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, interpolate
 
 from vllm_tofu.messages import Piece
-from vllm_tofu.methods.base import Dropping, Encoder
+from vllm_tofu.methods.base import Dropping, EncoderView
 from vllm_tofu.models.base import Adapter
-from vllm_tofu.models.tiles import ClassAttention, Tile, join
+from vllm_tofu.models.tiles import ClassAttention, Tile, as_shown
 from vllm_tofu.rows import Encoded
 from vllm_tofu.settings import REQUEST_PREFIX, SettingError, Settings
 
@@ -27,7 +27,7 @@ class HiRED(Dropping):
             problem = 'must be "image": HiRED works within one image'
             raise SettingError(f"{REQUEST_PREFIX}scope", problem)
 
-    def encode_all(self, encoder: Encoder, pieces: list[Piece]) -> list[Encoded]:
+    def encode_all(self, encoder: EncoderView, pieces: list[Piece]) -> list[Encoded]:
         images = []
         for piece in pieces:
             with encoder.class_attention() as seen:
@@ -77,11 +77,9 @@ def partitions(tiles: list[Tile], seen: ClassAttention) -> Partitions:
     numbers = torch.arange(len(tiles), device=grids.device)[:, None, None].expand_as(grids).clone()
     # Without a mosaic, as in a clip, the pictures share the budget evenly.
     content = importance.new_ones(len(tiles))
-    if mosaic := {n: tile.place for n, tile in enumerate(tiles) if tile.place}:
+    if mosaic := [n for n, tile in enumerate(tiles) if tile.place]:
         (thumbnail,) = set(range(len(tiles))) - set(mosaic)
-        columns = 1 + max(column for _, column in mosaic.values())
-        regions, shown = (join(maps[list(mosaic)], columns) for maps in (numbers, grids >= 0))
-        regions = regions[shown.any(1)][:, shown.any(0)]
+        regions = as_shown(numbers[mosaic], [tiles[n] for n in mosaic])
         overview = seen.first[thumbnail]
         regions = interpolate(regions[None, None].float(), overview.shape, mode="nearest-exact")
         content.zero_().index_add_(0, regions.long().flatten(), overview.flatten())

@@ -56,6 +56,13 @@ def one_after_another(pixels: Tensor, tokens: int, columns: int | None) -> list[
     return tiles
 
 
-def join(parts: Tensor, columns: int) -> Tensor:
+def as_shown(values: Tensor, tiles: list[Tile]) -> Tensor:
+    """[T, h, w] values for the cells of a mosaic's tiles, laid out as its thumbnail shows them."""
+    columns = 1 + max(tile.place[1] for tile in tiles if tile.place)
+    shown = _join(torch.stack([tile.grid for tile in tiles]).to(values.device) >= 0, columns)
+    return _join(values, columns)[shown.any(1)][:, shown.any(0)]
+
+
+def _join(parts: Tensor, columns: int) -> Tensor:
     """[T, h, w] maps in reading order, as one."""
     return parts.unflatten(0, (-1, columns)).transpose(1, 2).flatten(2).flatten(0, 1)

@@ -18,7 +18,7 @@ CONTEXT_FEATURES = 4
 _UNITS = "Little-endian float32: a row for each hidden unit."
 
 
-Finding = Literal["holds", "exceeded", "too few to tell"]
+HeldOutVerdict = Literal["holds", "exceeded", "too few to tell"]
 
 
 class _Record(BaseModel):
@@ -75,7 +75,7 @@ class Calibration(_Record):
     tolerance: float
     fitted: Measured
     held_out: Measured | None
-    verdict: Finding
+    verdict: HeldOutVerdict
     costs: Costs | None = None
     tried: list[Measured] = Field(default=[], description="Under cross-validation, as `fitted` is.")
     no_profile: Measured | None = None

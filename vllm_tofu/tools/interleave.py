@@ -36,13 +36,13 @@ class Metadata(BaseModel):
     question_type: str
 
 
-class Turn(BaseModel):
+class Utterance(BaseModel):
     value: str | InstanceOf[WrittenNumber] | int
 
 
 class IndexEntry(BaseModel):
     image: tuple[Path, ...]
-    conversations: list[Turn] = Field(min_length=2)
+    conversations: list[Utterance] = Field(min_length=2)
     metadata: Metadata
 
 

@@ -13,7 +13,7 @@ from torch.nn.functional import (
     pad,
 )
 
-from vllm_tofu.models.tiles import Tile, join
+from vllm_tofu.models.tiles import Tile, as_shown
 
 WINDOW = 16
 """In pixels: about two letters of the smallest print that a tile can show."""
@@ -70,10 +70,7 @@ class Mosaic:
         For each cell: the thumbnail's row at its place, the mean of those rows, and its pixels.
         """
         overview, grids = overview.float(), torch.stack([tile.grid for tile in self.tiles])
-        columns = 1 + max(tile.place[1] for tile in self.tiles if tile.place)
-        numbers = join(torch.arange(grids.numel()).view_as(grids), columns)
-        shown = join(grids >= 0, columns)
-        numbers = numbers[shown.any(1)][:, shown.any(0)]  # The thumbnail shows no padding.
+        numbers = as_shown(torch.arange(grids.numel()).view_as(grids), self.tiles)
         enlarged = interpolate(overview.permute(2, 0, 1)[None], numbers.shape, mode="bilinear")
         below = overview.new_zeros(grids.numel(), overview.shape[-1])
         below[numbers.flatten()] = enlarged[0].flatten(1).T

@@ -20,7 +20,9 @@ from vllm_tofu.settings import REQUEST_PREFIX
 
 def reduce(batch: list[Series], importance: Importance | None) -> Steps[list[list[Reduced]]]:
     """Reduce several series, scanning them together. A target out of reach is a `Refusal`."""
-    scans = [_Scan.of(series, importance) for series in batch]
+    scans = []
+    for series in batch:
+        scans.append((yield from _Scan.of(series, importance)))
     scanner = Scanner([scan.keys for scan in scans], [scan.slack for scan in scans])
 
     def count(index: int, assignment: Tensor) -> int:
@@ -35,8 +37,12 @@ def reduce(batch: list[Series], importance: Importance | None) -> Steps[list[lis
     starts = [scan.lowest_tau(found) for scan, found in zip(scans, searched, strict=True)]
     raised = yield from raise_until(scanner, starts, surplus)
     del scanner  # It holds a copy of the keys.
-    chosen = [after or before for before, after in zip(searched, raised, strict=True)]
-    return [scan.reduce(found) for scan, found in zip(scans, chosen, strict=True)]
+    results = []
+    for scan, before, after in zip(scans, searched, raised, strict=True):
+        if len(scan.series.images) > 1:
+            yield  # Its means take one pass over all of its rows.
+        results.append(scan.reduce(after or before))
+    return results
 
 
 @dataclass
@@ -50,12 +56,16 @@ class _Scan:
     mass: Tensor | None = None
 
     @classmethod
-    def of(cls, series: Series, importance: Importance | None) -> "_Scan":
+    def of(cls, series: Series, importance: Importance | None) -> Steps["_Scan"]:
         compared = [image.visual[:, : image.compared_columns] for image in series.images]
         if not (series.rule.profile and importance):
             return cls(series, concatenate(compared))
-        keys, slack, mass = zip(*map(importance, compared), strict=True)
-        return cls(series, *(concatenate(list(parts)) for parts in (keys, slack, mass)))
+        weighed = []
+        for rows in compared:
+            weighed.append(importance(rows))
+            if len(compared) > 1:
+                yield
+        return cls(series, *(concatenate(list(parts)) for parts in zip(*weighed, strict=True)))
 
     @property
     def target(self) -> int | None:

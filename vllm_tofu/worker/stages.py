@@ -15,7 +15,7 @@ from vllm_tofu.errors import Refusal
 from vllm_tofu.kernels.steps import Steps
 from vllm_tofu.messages import Failure, Job, Piece, Result, Step, StepReport
 from vllm_tofu.methods import METHODS
-from vllm_tofu.methods.base import Encoder
+from vllm_tofu.methods.base import EncoderView
 from vllm_tofu.methods.importance import Importance
 from vllm_tofu.methods.series import Series
 from vllm_tofu.rows import Encoded, Reduced
@@ -55,7 +55,7 @@ class _Reduction:
 class Stages:
     def __init__(
         self,
-        encoder: Encoder,
+        encoder: EncoderView,
         importance: Importance | None,
         device: torch.device,
         step_tokens: int,

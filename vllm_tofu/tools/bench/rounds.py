@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from vllm_tofu.measure.workers import progress_bar
 
-Result = TypeVar("Result")
+_Found = TypeVar("_Found")
 CONFIDENCE = 0.95
 
 
@@ -56,10 +56,10 @@ def _confidence(count: int, trimmed: int) -> float:
 
 
 async def interleave(
-    title: str, sides: Mapping[str, Callable[[int], Awaitable[Result]]], rounds: int
-) -> dict[str, list[Result]]:
+    title: str, sides: Mapping[str, Callable[[int], Awaitable[_Found]]], rounds: int
+) -> dict[str, list[_Found]]:
     """Calls each side with each round's number. Every other round runs in reverse order."""
-    results: dict[str, list[Result]] = {name: [] for name in sides}
+    results: dict[str, list[_Found]] = {name: [] for name in sides}
     with progress_bar() as bar:
         task = bar.add_task(title, total=rounds * len(sides))
         for number in range(rounds):

@@ -2,7 +2,7 @@
 
 import math
 
-from vllm_tofu.profiles.format import Finding, Measured
+from vllm_tofu.profiles.format import HeldOutVerdict, Measured
 
 TASK_FACTOR, WORST_FACTOR = 2, 4
 """How many times the tolerance one task may have, and the worst tenth of the images."""
@@ -23,7 +23,7 @@ def least_tolerance(found: Measured, *, with_margin: bool = True) -> float:
     )
 
 
-def verdict(held_out: Measured | None, groups: int, tolerance: float) -> Finding:
+def verdict(held_out: Measured | None, groups: int, tolerance: float) -> HeldOutVerdict:
     if held_out is None:
         return "too few to tell"
     if groups >= ENOUGH_HELD_OUT and least_tolerance(held_out, with_margin=False) <= tolerance:

@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 
 from rich.progress import Progress
 
-from vllm_tofu.frontend.pipeline import Outcome
+from vllm_tofu.frontend.pipeline import Rewritten
 from vllm_tofu.integration.offline import Offline
 from vllm_tofu.integration.prompts import RenderedPrompt
 from vllm_tofu.measure.divergence import divergence
@@ -38,7 +38,7 @@ class Totals:
     tokens_out: int = 0
     text: int = 0
 
-    def add(self, outcome: Outcome[RenderedPrompt]) -> None:
+    def add(self, outcome: Rewritten[RenderedPrompt]) -> None:
         self.tokens_in += outcome.report.tokens_in
         self.tokens_encoded += outcome.report.tokens_encoded
         self.tokens_out += outcome.report.tokens_out
@@ -105,7 +105,7 @@ class Meter:
 
     def _run(
         self, folds: Folds, title: str
-    ) -> Iterator[tuple[int, Sample, Outcome[RenderedPrompt]]]:
+    ) -> Iterator[tuple[int, Sample, Rewritten[RenderedPrompt]]]:
         task = self.progress.add_task(title, total=sum(len(groups) for _, groups in folds))
         for profile, groups in folds:
             self.engine.use(profile, self.encodings)
@@ -117,7 +117,7 @@ class Meter:
         self.progress.remove_task(task)
 
     def _compare(
-        self, sample: Sample, stock: Stock, outcome: Outcome[RenderedPrompt]
+        self, sample: Sample, stock: Stock, outcome: Rewritten[RenderedPrompt]
     ) -> Comparison:
         """The model reads stock's answer, so one early change is counted once."""
         if outcome.report.tokens_out == outcome.report.tokens_in:

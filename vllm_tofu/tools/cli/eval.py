@@ -108,7 +108,7 @@ async def _evaluate(
     from vllm_tofu.measure.client import connect
     from vllm_tofu.tools.evaluation.folder import open_folder
     from vllm_tofu.tools.evaluation.report import show
-    from vllm_tofu.tools.evaluation.results import Weighting
+    from vllm_tofu.tools.evaluation.results import Averaging
     from vllm_tofu.tools.evaluation.variants import plan
     from vllm_tofu.tools.evaluation.verdict import gate_failures
 
@@ -126,7 +126,7 @@ async def _evaluate(
             )
         elif not args.settings:
             variants = plan(folder.last_run().probes, variants[0].request)
-        weighting: Weighting = "tasks" if args.interleave else "questions"
+        weighting: Averaging = "tasks" if args.interleave else "questions"
         results, changed = await folder.report(
             queries, variants, weighting, judge, args.max_divergence
         )

@@ -17,7 +17,7 @@ from vllm_tofu.tools.evaluation.asking import Asker, kv_bytes_per_token
 from vllm_tofu.tools.evaluation.judge import Case, Judgement, judge
 from vllm_tofu.tools.evaluation.marking import Change, Outcome, Pairing, worst_first
 from vllm_tofu.tools.evaluation.records import Answer, Measurement, Run
-from vllm_tofu.tools.evaluation.results import Judging, Results, Weighting, summarise
+from vllm_tofu.tools.evaluation.results import Averaging, Judging, Results, summarise
 from vllm_tofu.tools.evaluation.variants import Variant
 
 
@@ -62,7 +62,7 @@ class Folder:
         self,
         queries: Sequence[Query],
         variants: Sequence[Variant],
-        weighting: Weighting,
+        weighting: Averaging,
         judge_client: Client | None,
         max_divergence: float | None,
     ) -> tuple[Results, list[Change]]:

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from vllm_tofu.measure.intervals import Interval
 from vllm_tofu.measure.setting import format_setting, parse_setting
 from vllm_tofu.measure.terminal import printable
-from vllm_tofu.tools.evaluation.results import Results, Row, Weighting
+from vllm_tofu.tools.evaluation.results import Averaging, Results, Row
 
 SWEPT_KEYS = ("tau", "keep", "budget", "size")
 MARKERS = {"tofu": "o", "random": "X", "hired": "^", "smaller": "s"}
@@ -86,7 +86,7 @@ def _draw_lines(axes: Axes, lines: dict[str, list[Point]]) -> None:
 
 
 def series(
-    rows: list[Row], height: Callable[[Row], Interval | None], weighting: Weighting
+    rows: list[Row], height: Callable[[Row], Interval | None], weighting: Averaging
 ) -> dict[str, list[Point]]:
     """Settings that differ only in one number form a line."""
     lines: dict[str, list[Point]] = {}

@@ -12,7 +12,7 @@ from vllm_tofu.measure.journal import Stored
 from vllm_tofu.measure.setting import STOCK
 from vllm_tofu.tools.evaluation.marking import Outcome
 
-Weighting = Literal["questions", "tasks"]
+Averaging = Literal["questions", "tasks"]
 
 
 class Cost(BaseModel):
@@ -71,14 +71,14 @@ class Results(Stored):
     unfinished: int
     """Questions left out because some setting has not been asked yet."""
     judge: Judging | None
-    weighting: Weighting
+    weighting: Averaging
     overall: list[Row]
     tasks: dict[str, list[Row]]
     max_divergence: float | None = None
 
 
 def summarise(
-    outcomes: Sequence[Outcome], weighting: Weighting
+    outcomes: Sequence[Outcome], weighting: Averaging
 ) -> tuple[list[Row], dict[str, list[Row]]]:
     """A row for each setting: overall, and for each task."""
     stock = {outcome.id: outcome for outcome in outcomes if outcome.setting == STOCK}
