@@ -146,3 +146,10 @@ def test_rows_go_back_to_the_places_that_they_came_from():
     assert torch.equal(part.kept, chosen.nonzero()[whole.kept, 0])
     assert torch.equal(part.groups == SKIPPED, ~chosen)
     assert (part.tokens_encoded, whole.tokens_encoded) == (100, 100)
+
+
+def test_a_baseline_stays_within_its_target_beside_a_tiny_image():
+    images = [Encoded(rows(1)), Encoded(rows(2)[:2]), Encoded(rows(3))]
+    assert counts(reduce(Rule("budget", Budget(4), method="random"), *images)) == [1, 1, 2]
+    with pytest.raises(Refusal, match="smallest count reached is 3"):
+        reduce(Rule("budget", Budget(1), method="random"), *images)

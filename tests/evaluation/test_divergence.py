@@ -90,7 +90,7 @@ def test_what_was_not_measured_is_said_and_does_not_pass_the_gate(work, mock, ca
     mock.max_logprobs = 5
     assert work.eval()["tau=auto"].divergence is None
     assert "more log-probabilities than allowed" in capsys.readouterr().err
-    with pytest.raises(SystemExit, match="no divergence for 4 of its questions"):
+    with pytest.raises(SystemExit, match="not measured for 4 of its questions"):
         work.eval("--max-divergence", "1")
     mock.max_logprobs, mock.readings = 20, []
     work.eval("--no-divergence")

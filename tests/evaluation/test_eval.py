@@ -68,6 +68,17 @@ def test_a_failed_request_is_wrong_and_is_retried_alone(work, mock):
     assert len(mock.asked) == 8 + RETRIES + 1
 
 
+def test_a_request_that_stock_refuses_too_is_left_out_and_blocks_no_gate(work, mock):
+    mock.intercept = lambda body: refusal(400, "no image") if "picture 2" in text_of(body) else None
+    row = work.eval("--max-divergence", "1")["tau=auto"]
+    assert (row.questions, row.failed, work.results.refused, work.results.unfinished) == (
+        3,
+        0,
+        1,
+        0,
+    )
+
+
 def test_a_busy_server_is_asked_again_and_the_wait_is_not_timed(work, mock):
     faults = [refusal(429, "full"), refusal(503, "busy"), "drop"]
     mock.intercept = lambda body: faults.pop() if faults and mock.asked else None

@@ -38,6 +38,7 @@ def log(tmp_path):
 def test_a_logged_request_loses_only_its_model_streaming_and_sampling(log, wrap, zipped):
     kept = chat_body(response_format={"type": "json_object"}, max_tokens=9, vllm_xargs={"a": 1})
     replaced = {"model": "gpt", "stream": True, "temperature": 0.7, "n": 2, "tofu_tau": 0.5}
+    replaced["tofu"] = {"keep": 0.5}
     write_lines(log, [wrap(kept | replaced | {"vllm_xargs": {"a": 1, "tofu_keep": 0.1}})])
     if zipped:
         data, log = gzip.compress(log.read_bytes()), log.with_suffix(".jsonl.gz")

@@ -158,7 +158,8 @@ def test_transfer_parameters_mean_nothing_without_a_connector(server):
 
 
 def test_the_rule_in_force_is_logged(server):
-    assert server.log.read_text().count("tofu: the rule is cautious, and the profile is none") == 1
+    line = "tofu: the rule is cautious, and the profile is none; canary has the rule keep; plain"
+    assert server.log.read_text().count(line) == 1
 
 
 def test_caches_hit_for_the_same_setting_only(server):

@@ -144,6 +144,12 @@ def test_an_answer_ends_where_the_positions_do(profiled, rows):
     assert fused["usage"]["completion_tokens"] == stock["usage"]["completion_tokens"]
 
 
+def test_a_beam_search_ends_where_the_positions_do(profiled, rows):
+    beams = {"use_beam_search": True, "max_tokens": None, "ignore_eos": True}
+    reply = profiled.chat([embeds(rows)], "x" * 660, **beams)
+    assert reply["usage"]["total_tokens"] + saved(reply) == POSITIONS
+
+
 @pytest.mark.parametrize("padding", [560, 600, 640])
 @pytest.mark.parametrize("length", [{"min_tokens": 300}, {"ignore_eos": True}])
 def test_gaps_close_for_an_answer_of_a_stated_length(profiled, rows, padding, length):

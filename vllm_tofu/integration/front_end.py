@@ -80,9 +80,14 @@ class FrontEnd:
         profile = Profile.model_validate_json(status.profile) if status.profile else None
         rules = Rules(config, self.adapter, profile)
         resolution = self.resolution({})
-        rule = rules.settle(rules.choose(None), {code_of(resolution)}).name
+
+        def rule_of(preset: str | None) -> str:
+            return rules.settle(rules.choose(preset), {code_of(resolution)}).name
+
+        rule = rule_of(None)
         source = (config.profile or "the one shipped for these weights") if profile else "none"
-        logger.info("tofu: the rule is %s, and the profile is %s", rule, source)
+        presets = "".join(f"; {name} has the rule {rule_of(name)}" for name in config.presets)
+        logger.info("tofu: the rule is %s, and the profile is %s%s", rule, source, presets)
         if profile and not profile.was_checked_at({code_of(resolution)}):
             message = "tofu: the profile is not used at %s, since it was checked only at %s"
             logger.warning(message, resolution, profile.resolutions)
@@ -145,7 +150,7 @@ def limit_answer(
     request = original(processor, *args, **kwargs)
     if (front_end := FRONT_END.get(processor.renderer)) and (params := request.sampling_params):
         length = len(request.prompt_token_ids or request.prompt_embeds)
-        taken = length + gaps(request.mm_features or [])
+        taken = length + gaps(feature.data for feature in request.mm_features or [])
         with as_vllm_errors():
             room = front_end.positions.answer_room(taken, length, params.min_tokens)
         params.max_tokens = min(params.max_tokens, room or params.max_tokens)

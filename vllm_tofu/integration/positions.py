@@ -8,7 +8,7 @@ ordinary positions borrows it: the outer config declares it, which the language 
 and the model takes the first of three equal rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -100,9 +100,9 @@ def position_fields(
     return {key: field(value, keep_on_cpu=True) for key, value in data.items()}
 
 
-def gaps(features: list[MultiModalFeatureSpec]) -> int:
+def gaps(items: Iterable[MultiModalKwargsItem | None]) -> int:
     """How many more positions than tokens the fused items take. M-RoPE can take fewer."""
-    return sum(int(f.data[GAP].data) for f in features if _keeps_positions(f))
+    return sum(int(item[GAP].data) for item in items if item is not None and GAP in item)
 
 
 def _keeps_positions(feature: MultiModalFeatureSpec) -> bool:

@@ -10,7 +10,7 @@ from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
 
 from vllm_tofu.frontend.prompt import Replacement, Slot
 from vllm_tofu.integration import carrier
-from vllm_tofu.integration.positions import position_fields
+from vllm_tofu.integration.positions import gaps, position_fields
 from vllm_tofu.models.item import Item
 
 PromptDict = dict[str, Any]
@@ -52,6 +52,11 @@ class RenderedPrompt:
             )
             for modality, index, place in self.places
         ]
+
+    @property
+    def positions_taken(self) -> int:
+        items = (item for items in self.data["mm_kwargs"].values() for item in items)
+        return self.length + gaps(items)
 
     def row_offsets(self) -> list[Tensor]:
         """For each slot, [M]: where its rows stand among the tokens."""

@@ -19,7 +19,7 @@ from vllm_tofu.frontend.rules import Choice
 from vllm_tofu.frontend.waiting import Place
 from vllm_tofu.integration.exchange import Exchange, current
 from vllm_tofu.integration.front_end import as_vllm_errors, outcome_of
-from vllm_tofu.integration.prompts import PromptDict
+from vllm_tofu.integration.prompts import PromptDict, RenderedPrompt
 from vllm_tofu.integration.served import SERVED
 from vllm_tofu.messages import Piece, Result
 from vllm_tofu.settings import REQUEST_PREFIX, SettingError
@@ -114,6 +114,8 @@ async def preprocess_chat(
         courier = _Courier(exchange, request, wishes.answer, prompt.length)
         outcome = await exchange.front_end.pipeline.run(prompt, wishes, courier)
         exchange.check_open()
+        if getattr(request, "use_beam_search", False):
+            _limit_beams(exchange, request, outcome.prompt, wishes.answer)
     exchange.report.extend(outcome.report)
     drawn = outcome.images and random.random() < exchange.front_end.config.audit
     exchange.prompts[id(data := outcome.prompt.data)] = data, prompt if drawn else None
@@ -147,6 +149,15 @@ class _Courier:
         nbytes = sum(piece.item.nbytes for piece in pieces)
         place = Place(getattr(body, "n", None) or 1, self.length, nbytes)
         return await self.exchange.first_trip(pieces, place)
+
+
+def _limit_beams(
+    exchange: Exchange, body: "Body", prompt: RenderedPrompt, answer: AnswerLength
+) -> None:
+    """A beam search is a new request for each token, so its length must be settled before."""
+    room = exchange.front_end.positions.answer_room(prompt.positions_taken, prompt.length, 0)
+    if room:
+        body.max_completion_tokens = min(answer.most or room, room)
 
 
 def _wishes(exchange: Exchange, body: "Body") -> Wishes:

@@ -111,7 +111,7 @@ def _reason_to_pass_over(body: Json) -> str | None:
 
 def _replayable(body: Json) -> Json:
     def without_tofu(fields: Json) -> Json:
-        return {key: value for key, value in fields.items() if not key.startswith("tofu_")}
+        return {key: value for key, value in fields.items() if key.partition("_")[0] != "tofu"}
 
     # A client's log may spell out every default as null, and keep `extra_body` unmerged.
     if isinstance(body.get("extra_body"), dict):

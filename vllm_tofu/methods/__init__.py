@@ -1,12 +1,15 @@
 """The ways to reduce an image's rows. A new one is one file here, and one line of this table."""
 
+from pkgutil import resolve_name
+
 from vllm_tofu.methods.base import Method
-from vllm_tofu.methods.hired import HiRED
-from vllm_tofu.methods.random import RandomSampling
-from vllm_tofu.methods.tofu import ToFu
+
+_CLASSES = {
+    "tofu": "tofu:ToFu",
+    "random": "random:RandomSampling",
+    "hired": "hired:HiRED",
+}
 
 METHODS: dict[str, Method] = {
-    "tofu": ToFu(),
-    "random": RandomSampling(),
-    "hired": HiRED(),
+    name: resolve_name(f"{__name__}.{place}")() for name, place in _CLASSES.items()
 }

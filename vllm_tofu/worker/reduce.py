@@ -92,11 +92,12 @@ class _Scan:
         return self.count(assignment) / min(needed, encoded) - 1 if needed > 1 else 0
 
     def check_reached(self, searched: Found | None) -> None:
-        if searched and self.target and searched.count > self.target:
+        smallest = searched.count if searched else sum(self.series.least)
+        if self.target and smallest > self.target:
             field = REQUEST_PREFIX + self.series.rule.name
             raise Refusal(
                 f"{field} cannot be met: it asks for at most {self.target} of "
-                f"{self.series.tokens} tokens, and the smallest count reached is {searched.count}",
+                f"{self.series.tokens} tokens, and the smallest count reached is {smallest}",
                 field=field,
             )
 
@@ -118,4 +119,8 @@ class _Scan:
         assert self.target
         ends = list(accumulate((len(image.rows) for image in self.series.images), initial=0))
         marks = [end * self.target // ends[-1] for end in ends]
-        return list(map(max, (b - a for a, b in pairwise(marks)), self.series.least))
+        least = self.series.least
+        counts = list(map(max, (b - a for a, b in pairwise(marks)), least))
+        for _ in range(sum(counts) - self.target):  # What floors have added comes from the others.
+            counts[max(range(len(counts)), key=lambda n: counts[n] - least[n])] -= 1
+        return counts

@@ -11,6 +11,7 @@ from vllm_tofu.measure.journal import Journal, digest, open_journal, write_jsonl
 from vllm_tofu.measure.jsonl import blaming
 from vllm_tofu.measure.queries import Query
 from vllm_tofu.measure.setting import STOCK
+from vllm_tofu.measure.terminal import notify
 from vllm_tofu.measure.workers import Attempts
 from vllm_tofu.tools.evaluation import page, plot, report
 from vllm_tofu.tools.evaluation.asking import Asker, kv_bytes_per_token
@@ -67,7 +68,15 @@ class Folder:
         max_divergence: float | None,
     ) -> tuple[Results, list[Change]]:
         run = self.last_run()
-        pairings = list(self._pairings(run, queries, variants))
+        asked = list(self._pairings(run, queries, variants))
+        usable = {each.query.id for each in asked if not _is_refusal(each.answer)}
+        refused = {p.query.id: p.answer.error for p in asked if p.query.id not in usable}
+        pairings = [each for each in asked if each.query.id in usable]
+        if refused:
+            first = "{!r:.80}: {}".format(*next(iter(refused.items())))
+            if not pairings:
+                raise TofuError(f"the server refused every request, such as {first}")
+            notify(f"Left out, since stock refuses them too: {len(refused)}, such as {first}")
         if not pairings:
             raise TofuError(f"{self.path}: no question has been asked under all these settings")
         verdicts = None
@@ -84,7 +93,8 @@ class Folder:
             concurrency=sorted({t.answer.concurrency for t in pairings if not t.answer.error}),
             rules={variant.label: run.probes[variant.label][0] for variant in variants},
             kv_bytes_per_token=run.kv_bytes_per_token,
-            unfinished=len(queries) - overall[0].questions,
+            unfinished=len(queries) - overall[0].questions - len(refused),
+            refused=len(refused),
             judge=_judging(judge_client.model, verdicts or {}, outcomes) if judge_client else None,
             weighting=weighting,
             overall=overall,
@@ -113,6 +123,11 @@ class Folder:
                     measured = self.measurements.get(answer.key)
                     found = measured.divergence if measured else None
                     yield Pairing(query, answer, answers[0], variant.smaller is not None, found)
+
+
+def _is_refusal(answer: Answer) -> bool:
+    """Real logs hold bad requests. Asking again cannot help, and they say nothing of a setting."""
+    return (answer.error or "").startswith(("HTTP 400", "HTTP 422"))
 
 
 def _judging(model: str, verdicts: Mapping[Case, Judgement], outcomes: list[Outcome]) -> Judging:

@@ -110,9 +110,11 @@ def notes(results: Results) -> Iterator[str]:
             "answer. Stock's own is the noise floor."
         )
         if missing := sum(row.questions - row.measured for row in results.overall):
-            yield f"Replies with no divergence, which that column leaves out: {missing}."
+            yield f"Replies whose divergence was not measured: {missing}."
     if stock.cut_off:
         yield f"Stock's replies that were cut off at their token limit: {stock.cut_off}."
+    if results.refused:
+        yield f"Left out: {results.refused} requests that stock refuses too."
     if results.unfinished:
         yield f"Left out: {results.unfinished} questions not yet asked under every setting."
     if 0 < stock.scored < stock.questions:

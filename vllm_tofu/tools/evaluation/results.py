@@ -68,6 +68,8 @@ class Results(Stored):
     concurrency: list[int]
     rules: dict[str, str]
     kv_bytes_per_token: int | None
+    refused: int = 0
+    """Questions that are left out because every setting refused them."""
     unfinished: int
     """Questions left out because some setting has not been asked yet."""
     judge: Judging | None

@@ -34,7 +34,7 @@ def gate_failures(results: Results) -> list[str]:
         if row.divergence and row.divergence.value > limit:
             failures.append(f"{row.setting} diverges by {row.divergence.value:g}, above {limit:g}")
         elif missing := row.questions - row.measured:
-            failures.append(f"{row.setting} has no divergence for {missing} of its questions")
+            failures.append(f"{row.setting} was not measured for {missing} of its questions")
     return failures
 
 
@@ -61,12 +61,9 @@ def _headline(row: Row, stock: Row, limit: float | None) -> tuple[Tone, str]:
 
 def _reasons(row: Row, stock: Row) -> list[str]:
     reasons = []
-    if row.cost and stock.cost:
+    if row.cost:
         encoded = "" if row.cost.encoded is None else f" and encodes {row.cost.encoded:.0%}"
-        reasons.append(
-            f"It keeps {row.cost.kept:.0%} of the visual tokens{encoded}. A request takes "
-            f"{row.cost.seconds:.2f} s, against stock's {stock.cost.seconds:.2f} s."
-        )
+        reasons.append(f"It keeps {row.cost.kept:.0%} of the visual tokens{encoded}.")
     if row.scored:
         reasons.append(f"It gets {row.right} of {row.scored} right; stock gets {stock.right}.")
     reasons.append(
