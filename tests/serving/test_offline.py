@@ -39,7 +39,9 @@ def logprobs_of(output):
 def tokens_counted():
     from prometheus_client import REGISTRY
 
-    return REGISTRY.get_sample_value("tofu_visual_tokens_out_total", {"model_name": "offline"})
+    return REGISTRY.get_sample_value(
+        "tofu_visual_tokens_out_total", {"model_name": "offline", "preset": ""}
+    )
 
 
 def test_chat_answers_as_the_server_does(llm, server):

@@ -87,12 +87,13 @@ def test_vllms_queue_limit_refuses_before_encoding(busy, background):
 def test_what_waits_is_bounded_in_bytes(busy, background):
     many = [picture(seed, TILE) for seed in range(120)]
     busy.http.post("/pause")
-    first = background(send, busy, many, tofu={"budget": 2})
-    eventually(lambda: waiting(busy) == 1)
-    second = send(busy, many, tofu={"budget": 2})
+    # Three are over the limit even where pixels are bytes.
+    pending = [background(send, busy, many, tofu={"budget": 2}) for _ in range(3)]
+    eventually(lambda: any(request.done() for request in pending))
     busy.http.post("/resume")
-    assert (second.status_code, "max_waiting_gb" in second.text) == (429, True)
-    assert first.result().status_code == 200
+    responses = sorted((request.result() for request in pending), key=lambda r: r.status_code)
+    assert (responses[0].status_code, responses[-1].status_code) == (200, 429)
+    assert "max_waiting_gb" in responses[-1].text
 
 
 @pytest.mark.parametrize(("prompts", "status"), [(LIMIT, 200), (LIMIT + 9, 503)])
