@@ -46,9 +46,11 @@ async def longest_pause(client: Client, pictures: list[Part], rounds: int) -> Ro
 async def audit_at_full_load(clients: dict[str, Client], prompt: list[Part], rounds: int) -> Row:
     async def measure(side: str) -> float:
         await asyncio.sleep(1.5)  # The other server's worker spins for a second.
-        requests = [chat(clients[side], prompt, {"keep": 0.4}, 16) for _ in range(REQUESTS)]
+        requests = [chat(clients[side], prompt, {}, 16) for _ in range(REQUESTS)]
         return wall_time(await send_all(clients[side], requests, 4))
 
+    for side in SIDES:
+        await measure(side)
     found = await take_turns("Audit", measure, SIDES, rounds)
     return row(f"time under load, audit {AUDITED_SHARE}", "≤ 1.03", found)
 
@@ -57,9 +59,7 @@ async def audit_alone(server: Server, client: Client, prompt: list[Part], rounds
     """A hundredth of this is what auditing 1 % costs if none of it is dropped."""
     times: dict[str, list[float]] = {"audit": [], "request": []}
     for number in range(1, rounds + 2):
-        times["request"].append(
-            (await send(client, chat(client, prompt, {"keep": 0.4}, 16))).latency
-        )
+        times["request"].append((await send(client, chat(client, prompt, {}, 16))).latency)
         started = time.perf_counter()
         while server.metric("tofu_audit_divergence_count") < number:
             if time.perf_counter() - started > 120:
@@ -81,8 +81,9 @@ async def main() -> None:
         with tiny(*long) as plain, tiny(*long, "--tofu-config.audit", AUDITED_SHARE) as audited:
             async with connect(plain.url) as without, connect(audited.url) as with_audit:
                 clients = dict(zip(SIDES, (with_audit, without), strict=True))
-                rows = [await longest_pause(without, pictures, args.rounds)]
-                rows.append(await audit_at_full_load(clients, prompt, args.rounds))
+                # First, while both servers have done the same: a used one is faster.
+                rows = [await audit_at_full_load(clients, prompt, args.rounds)]
+                rows.append(await longest_pause(without, pictures, args.rounds))
         with tiny(*long, "--tofu-config.audit", 1) as server:
             async with connect(server.url) as client:
                 rows.append(await audit_alone(server, client, prompt, args.rounds))

@@ -27,7 +27,7 @@ def tokens_counted(server):
 
 
 def test_several_choices_count_once(server, plain, tokens_counted):
-    reply = server.chat(ONE, tofu=SETTINGS, n=3, temperature=0.01, seed=0, **cold())
+    reply = server.chat(ONE, tofu=SETTINGS, n=3, temperature=1, min_p=1, **cold())
     assert [logprobs(reply, choice) for choice in range(3)] == [same(plain)] * 3
     assert tokens_counted() == reply["tofu"]["tokens_out"] == plain["tofu"]["tokens_out"]
 
