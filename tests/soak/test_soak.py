@@ -12,7 +12,7 @@ from PIL import Image
 from rich.progress import track
 
 from tests.checkpoints import checkpoint, serve_flags
-from tests.server import ROOT, serve
+from tests.server import serve
 from tests.serving.support import (
     clip,
     cold,
@@ -32,7 +32,6 @@ WARM_UP, FLAT = 4, 16
 STEP = 256
 # Otherwise glibc keeps freed buffers for later, and a process's size says little of what is in use.
 ENVIRONMENT = {
-    "PYTHONPATH": str(ROOT),
     "MALLOC_MMAP_THRESHOLD_": "65536",
     "MALLOC_TRIM_THRESHOLD_": "65536",
 }
@@ -54,7 +53,6 @@ SIZES = [(224, 224), (224, 224), (448, 224), (60, 50)]
 
 def memory(server):
     """In MiB, for the API server, the core and the worker."""
-    server.http.get("/collect")
     process = psutil.Process(server.pid)
     family = [p for p in process.children(recursive=True) if p.name().startswith("VLLM")]
     return [p.memory_info().rss // 2**20 for p in [process, *family]]
@@ -132,12 +130,17 @@ def meet_every_step_size(server):
     print(f"\nMiB before and after text of every length: {before}, {memory(server)}")
 
 
+def refill_the_processors_cache(server):
+    """An image in vLLM's cache is a view that keeps all of its request's pixels alive."""
+    for seed in range(40):
+        server.chat([picture(seed, (224, 224))], tofu={"tau": "off"}, max_tokens=1, **cold())
+
+
 def test_soak():
     # Both caches are small, so that they are full after the first rounds and evict from then on.
     flags = ["--tofu-config.cache_gb", 0.004, "--mm-processor-cache-gb", 0.02]
     flags += ["--dtype", "float32", "--num-gpu-blocks-override", 64, "--max-model-len", 2048]
     flags += ["--max-num-batched-tokens", STEP, "--scheduling-policy", "priority"]
-    flags += ["--middleware", "tests.soak.garbage.Collect"]
     with (
         serve(checkpoint("internvl"), *serve_flags("internvl"), *flags, env=ENVIRONMENT) as server,
         ThreadPoolExecutor(AT_ONCE) as pool,
@@ -169,6 +172,7 @@ def test_soak():
             for old, new, low, high in zip(before, counters(server), least, most, strict=True):
                 assert low <= new - old <= high
             kinds.update(kind for kind, _ in results)
+            refill_the_processors_cache(server)
             sizes.append(memory(server))
         print(f"\n{dict(kinds)}\nMiB after each round: {sizes}")
         assert server.metric("tofu_requests_total", outcome="failed") == 0
