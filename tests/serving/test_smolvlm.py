@@ -13,7 +13,8 @@ LIMIT = 2048
 def smolvlm():
     with serve(
         "HuggingFaceTB/SmolVLM-256M-Instruct",
-        *("--max-model-len", LIMIT),
+        # A processor without bfloat16 would take minutes to emulate it.
+        *("--max-model-len", LIMIT, "--dtype", "float32"),
         *("--mm-processor-kwargs", '{"size": {"longest_edge": 1024}}'),
         "--trust-request-mm-kwargs",
         "--skip-mm-profiling",
