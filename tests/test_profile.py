@@ -151,6 +151,8 @@ def test_a_tolerance_bounds_each_task_the_worst_images_and_small_print():
     assert least_tolerance(measured(0.01, small_print=(19, 20))) == 0.01
     assert least_tolerance(measured(0.01, small_print=(18, 20))) > 1
     assert verdict(measured(0.01, small_print=(4, 24)), 30, 0.03) == "exceeded"
+    one_ruined = measured(0.07, tasks={"receipt": 0.245}).model_copy(update={"margin": 0.12})
+    assert verdict(one_ruined, 6, 0.03) == "exceeded"
 
 
 @pytest.mark.parametrize(
