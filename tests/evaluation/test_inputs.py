@@ -14,6 +14,7 @@ from tests.evaluation.logs import RED, SCHEMA, batch_line, chat_body, responses_
 from tests.evaluation.mock_server import images_of
 from tests.evaluation.runs import question, write_lines
 from vllm_tofu.errors import TofuError
+from vllm_tofu.measure.attachments import attachments
 from vllm_tofu.measure.inputs import load_queries
 from vllm_tofu.measure.replay import prepared
 
@@ -46,7 +47,8 @@ def test_a_logged_request_loses_only_its_model_streaming_and_sampling(log, wrap,
     [query] = load_queries(log)
     assert (query.body(), query.text, query.images) == (kept, "And this one?", 1)
     red = base64.b64decode(RED.split(",")[1])
-    assert query.image_digests() == [hashlib.sha256(red).hexdigest()]
+    (image,) = attachments(query.body())
+    assert image.digest() == hashlib.sha256(red).hexdigest()
 
 
 def test_a_responses_request_has_a_chat_with_the_same_prompt(log):

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from vllm_tofu.measure.attachments import attachments
 from vllm_tofu.measure.expected import Expected
 from vllm_tofu.measure.jsonl import Json
 from vllm_tofu.measure.responses import as_chat
@@ -32,6 +31,3 @@ class Query(ABC):
     def chat(self) -> Json:
         """`messages`, and such fields as `tools`, in the form of a chat request."""
         return as_chat(self.body())
-
-    def image_digests(self) -> list[str]:
-        return [each.digest() for each in attachments(self.body())]
