@@ -14,6 +14,8 @@ class Family:
     mrope: bool = False
     gaps: bool = True
     """Survivors can keep their positions."""
+    cautious_merges: bool = True
+    """Generated position embeddings can keep all rows further apart than that rule allows."""
     hired: bool = False
     sparse_picture: str = "spot"
     """One of which some can be skipped. OneVision mixes the tiles of a large one."""
@@ -31,7 +33,7 @@ FAMILIES = [
     Family("internvl-llama3", hired=True),
     Family("internvl-hf", video=True, hired=True),
     Family("smolvlm"),
-    Family("llava-interleave", tiled=False),
+    Family("llava-interleave", tiled=False, cautious_merges=False),
     Family("llava-next", layout=True, hired=True, quick=True),
     Family("llava-onevision", video=True, layout=True, sparse_picture="small spot"),
     Family("phi3v", layout=True, gaps=False, hired=True),

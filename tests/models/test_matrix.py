@@ -67,7 +67,7 @@ def the_default_matches_the_oracle_at_the_original_positions(engine, family):
     media = [*IMAGES, "faded"]
     answer = engine.ask(media)
     assert answer.tofu["rule"] == "cautious"
-    assert answer.tofu["tokens_out"] < answer.tofu["tokens_in"]
+    assert (answer.tofu["tokens_out"] < answer.tofu["tokens_in"]) is family.cautious_merges
     taus = [image["tau"] for image in answer.tofu["images"]]
     expected, _ = engine.expect(media, taus, positions="keep" if family.gaps else "close")
     assert_same(answer, expected)
