@@ -30,6 +30,8 @@ class Encoded:
     """What a method asked of the encoder, beyond the rows."""
     unskipped: "Encoded | None" = None
     """All M rows, for a baseline, which takes only its count from these."""
+    work: Tensor | None = None
+    """[M], on the host: the share of each row's patches that the encoder ran, if it was thinned."""
 
     @property
     def tokens(self) -> int:
@@ -68,7 +70,7 @@ class Encoded:
         if self.chosen is not None:
             origins = self.chosen.nonzero().squeeze(1).to(places.device)
             places, groups = origins[places], _spread(groups, origins, self.tokens, SKIPPED)
-        return Reduced(rows, places, groups, tau)
+        return Reduced(rows, places, groups, tau, self.work)
 
 
 @dataclass
@@ -82,17 +84,26 @@ class Reduced:
     groups: Tensor
     """[M]: each of stock's rows' group in the series, or `DROPPED` or `SKIPPED`."""
     tau: float | None
+    work: Tensor | None = None
+    """As in `Encoded`."""
 
     @property
     def tokens_encoded(self) -> int:
         return int((self.groups != SKIPPED).sum())
 
     @property
+    def encoder_work(self) -> float:
+        """The share of stock's patches that passed through the encoder's layers."""
+        encoded = (self.groups != SKIPPED).float()
+        return float((encoded if self.work is None else encoded * self.work).mean())
+
+    @property
     def nbytes(self) -> int:
-        return self.rows.nbytes + self.kept.nbytes + self.groups.nbytes
+        parts = self.rows, self.kept, self.groups, self.work
+        return sum(part.nbytes for part in parts if part is not None)
 
     def cpu(self) -> "Reduced":
-        return Reduced(self.rows.cpu(), self.kept.cpu(), self.groups.cpu(), self.tau)
+        return Reduced(self.rows.cpu(), self.kept.cpu(), self.groups.cpu(), self.tau, self.work)
 
 
 def _spread(values: Tensor, places: Tensor, length: int, filler: int) -> Tensor:

@@ -87,7 +87,7 @@ def calibrate(engine, tolerances):
     groups = group_by_image(load_queries(PICTURES[0].parent)[:3])
     offline, silent, found = Offline(engine.llm), Progress(disable=True), []
     quick = {
-        "SKIP_LEVELS": ((1.0, 0.01),),
+        "SKIP_LEVELS": ((1.0, 0, 0.01),),
         "FUSION_LEVELS": (0.6,),
         "measure_costs": lambda *_: COSTS,
     }

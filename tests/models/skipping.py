@@ -11,13 +11,22 @@ from PIL import Image, ImageDraw, ImageFont
 from tests.models.answer import QUESTION
 from tests.models.engine import conversation
 from tests.models.oracle import answer_from, stock_rows, transformers_model
-from tests.models.probes import counting_input, tile_side
+from tests.models.probes import adapter_of, counting_input, tile_side
+from vllm_tofu.integration.layers import TileLayers
 from vllm_tofu.integration.offline import Offline
 from vllm_tofu.measure.planting import INKS
-from vllm_tofu.profiles.format import CONTEXT_FEATURES, Profile, Rating, Skipping, Weighting
+from vllm_tofu.profiles.format import (
+    CONTEXT_FEATURES,
+    Profile,
+    Rating,
+    Skipping,
+    Thinning,
+    Weighting,
+)
 from vllm_tofu.rows import SKIPPED
 from vllm_tofu.tools.calibration.calibrate import MAX_DETAIL
 from vllm_tofu.worker.detail import PIXEL_FIGURES
+from vllm_tofu.worker.thinning import Thinner
 
 
 def zeros(features):
@@ -26,7 +35,7 @@ def zeros(features):
 
 
 @contextmanager
-def skipping(engine, max_detail=MAX_DETAIL, min_keep=0, elsewhere=False):
+def skipping(engine, max_detail=MAX_DETAIL, min_keep=0, elsewhere=False, instead=None):
     offline, width = Offline(engine.llm), engine.llm.llm_engine.model_config.get_hidden_size()
     rating = Rating(features=2 * width + PIXEL_FIGURES, **zeros(2 * width + PIXEL_FIGURES))
     profile = Profile(
@@ -35,7 +44,8 @@ def skipping(engine, max_detail=MAX_DETAIL, min_keep=0, elsewhere=False):
         resolutions=[{"size": 1} if elsewhere else offline.resolution({})],
         tau=1,
         min_keep=min_keep,
-        skipping=Skipping(
+        skipping=instead
+        or Skipping(
             rating=rating, threshold=2, max_detail=max_detail, image_change=0, clip_change=0
         ),
         method=Weighting(
@@ -75,6 +85,35 @@ def against_the_oracle(engine, media):
     gaps = offline.adapter.model_config.architecture != "Phi3VForCausalLM"
     expected = answer_from(engine, media, QUESTION, torch.cat(rows), torch.cat(chosen), None, gaps)
     return answer, expected, sum(batches) / sum(stock)
+
+
+@torch.inference_mode()
+def thinned(engine, media):
+    """The answer; stock's, when each patch is given its group's mean; the share of patches run."""
+    layers, seen, groups = TileLayers.of(adapter_of(engine).tile_encoder(engine.model)), [], []
+    thinning = Thinning(change=0.05, share=0.3)
+    with skipping(engine, instead=Skipping(thinning=thinning)) as offline:
+        for slot in offline.render(conversation(media)).slots:
+            groups += Thinner(thinning, layers).groups(offline.adapter.tiles(slot.item))
+        with layers.kernels[0].register_forward_pre_hook(
+            lambda _, inputs: seen.append(inputs[0].shape[0] * inputs[0].shape[1])
+        ):
+            answer = engine.ask(media)
+    waiting, whole = iter(groups), []
+
+    def averaged(_, args, kwargs):
+        for tile in (*args, kwargs.get("inputs_embeds"))[0]:
+            whole.append(len(tile))
+            if (found := next(waiting)) is not None:
+                patches, labels = tile[-found.numel() :], found.flatten()
+                for label in labels.unique():
+                    patches[labels == label] = patches[labels == label].mean(0)
+
+    engine.forget()
+    with layers.module.register_forward_pre_hook(averaged, with_kwargs=True):
+        expected = engine.ask(media, tau="off")
+    engine.forget()
+    return answer, expected, sum(seen) / sum(whole)
 
 
 def by_transformers(engine, item, chosen):

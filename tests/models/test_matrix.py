@@ -119,6 +119,15 @@ def what_is_encoded_matches_the_oracle_and_the_rest_is_not_run(engine, family):
 
 
 @check(lambda family: family.tiled)
+def thinning_equals_stock_on_averaged_patches_and_runs_fewer(engine, family):
+    media = [family.sparse_picture]
+    answer, expected, share_run = engine.call("skipping:thinned", media)
+    assert_same(answer, expected)
+    assert answer.distance(engine.ask(media, tau="off")) > TOLERANCE
+    assert share_run <= answer.tofu["encoder_work"] + 0.03 < 0.9
+
+
+@check(lambda family: family.tiled)
 def small_print_is_encoded_also_when_faint_or_coloured(engine, family):
     blank, *printed = engine.call("skipping:encoded_with_print")
     assert all(blank < count for count in printed)

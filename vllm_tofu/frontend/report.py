@@ -14,6 +14,7 @@ class ImageReport:
     tokens_out: int
     tau: float | None = None
     cached: bool = False
+    encoder_work: float = 1
 
     @classmethod
     def untouched(cls, tokens: int) -> Self:
@@ -21,7 +22,8 @@ class ImageReport:
 
     @classmethod
     def of(cls, image: Reduced, cached: bool) -> Self:
-        return cls(len(image.groups), image.tokens_encoded, len(image.rows), image.tau, cached)
+        counts = len(image.groups), image.tokens_encoded, len(image.rows)
+        return cls(*counts, image.tau, cached, round(image.encoder_work, 4))
 
 
 @dataclass
@@ -45,6 +47,11 @@ class Report:
     def tokens_out(self) -> int:
         return sum(image.tokens_out for image in self.images)
 
+    @property
+    def encoder_work(self) -> float:
+        saved = sum((1 - image.encoder_work) * image.tokens_in for image in self.images)
+        return round(1 - saved / max(self.tokens_in, 1), 4)
+
     def add_times(self, other: "Report | Result") -> None:
         self.queue_seconds = max(self.queue_seconds, other.queue_seconds)
         self.encode_seconds += other.encode_seconds
@@ -62,6 +69,7 @@ class Report:
             "tokens_in": self.tokens_in,
             "tokens_encoded": self.tokens_encoded,
             "tokens_out": self.tokens_out,
+            "encoder_work": self.encoder_work,
             "encode_ms": round(self.encode_seconds * 1000, 1),
             "fuse_ms": round(self.fuse_seconds * 1000, 1),
             "images": [asdict(image) for image in self.images],

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from vllm_tofu.worker.encode import replacing
+from vllm_tofu.worker.replacing import replacing
 
 EncoderMetadata = dict[str, Tensor]
 

@@ -31,7 +31,7 @@ NAMES = {
         "mm_processor_cache_type mm_processor_kwargs mm_tensor_ipc video_pruning_rate"
     ),
     f"{_CONFIG}.cache:CacheConfig": "cache_dtype",
-    f"{_CONFIG}.compilation:CompilationConfig": "cudagraph_mm_encoder",
+    f"{_CONFIG}.compilation:CompilationConfig": "compile_mm_encoder cudagraph_mm_encoder",
     f"{_CONFIG}.lora:LoRAConfig": "enable_tower_connector_lora",
     f"{_CONFIG}.parallel:ParallelConfig": "distributed_executor_backend",
     f"{_CONFIG}.scheduler:SchedulerConfig": "max_num_batched_tokens max_num_seqs policy",
@@ -114,7 +114,7 @@ NAMES = {
     ),
     "vllm.model_executor.models.qwen3_vl:Qwen3_VisionTransformer": f"{_BLOCKS} pos_embeds",
     f"{_LAYERS}.attention:Attention": "head_size impl",
-    f"{_LAYERS}.mm_encoder_attention:MMEncoderAttention": "num_heads scale",
+    f"{_LAYERS}.mm_encoder_attention:MMEncoderAttention": "head_size num_heads scale",
 }
 # Those that only some releases have, which `versions.py` deals with, by a release that has them.
 NAMES_IN = {

@@ -14,15 +14,23 @@ from vllm.multimodal.utils import group_and_batch_mm_kwargs
 
 from vllm_tofu.errors import TofuError
 from vllm_tofu.integration.blocks import only_blocks, takes_blocks
+from vllm_tofu.integration.layers import TileLayers
 from vllm_tofu.models.base import Adapter
 from vllm_tofu.models.item import Item
 from vllm_tofu.models.tiles import ClassAttention
 from vllm_tofu.worker.encode import Masks
+from vllm_tofu.worker.thinning import Layers
 
 
 class VllmTower:
-    def __init__(self, model: nn.Module, device: torch.device, adapter: Adapter) -> None:
+    def __init__(
+        self, model: nn.Module, device: torch.device, adapter: Adapter, *, compiled: bool
+    ) -> None:
         self.model, self.device = model, device
+        # Compiled layers would not see their attention replaced, and that mode deals tiles out.
+        closed = compiled or adapter.model_config.multimodal_config.mm_encoder_tp_mode == "data"
+        tile_encoder = None if closed else adapter.tile_encoder(model)
+        self.tile_layers: Layers | None = TileLayers.of(tile_encoder) if tile_encoder else None
         self._block_encoder = adapter.block_encoder(model)
         self.takes_blocks = self._block_encoder is not None and takes_blocks(self._block_encoder)
 

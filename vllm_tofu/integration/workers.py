@@ -112,7 +112,8 @@ def use(worker: "Worker", profile: Profile | None, store: TensorStore | None = N
     """`calibrate` calls this again, between requests, for each profile that it tries."""
     if get_pp_group().is_first_rank:
         device, adapter = torch.device(worker.device), adapter_for(worker.vllm_config.model_config)
-        tower = VllmTower(worker.get_model(), device, adapter)
+        compiled = worker.vllm_config.compilation_config.compile_mm_encoder
+        tower = VllmTower(worker.get_model(), device, adapter, compiled=compiled)
         WORKER.of(worker).stages = Stages(
             Encoder(tower, adapter, profile.skipping if profile else None, store),
             Importance(profile.method, device) if profile else None,

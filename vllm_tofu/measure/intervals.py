@@ -61,19 +61,19 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
     )
 
 
-def mean_of_chances(groups: Sequence[Sequence[float]]) -> Interval:
+def mean_of_chances(groups: Sequence[Sequence[float]], few: int = FEW) -> Interval:
     """Of values from 0 to 1. Each group has the same weight.
 
     Most such values are near 0 and a few are large, so the normal interval ends too low. This is
     a Bayesian bootstrap with one unseen value more: 0 for the lower end, and for the upper end
-    twice the largest seen, or 1 if there are few.
+    twice the largest seen, or 1 if there are under `few`.
     """
     random = np.random.default_rng(0)
     lows, highs = [], []
     for values in groups:
         weights = random.dirichlet(np.ones(len(values) + 1), DRAWS)
         lows.append(weights @ [*values, 0])
-        highs.append(weights @ [*values, min(1, 2 * max(values)) if len(values) >= FEW else 1])
+        highs.append(weights @ [*values, min(1, 2 * max(values)) if len(values) >= few else 1])
     return Interval(
         value=round(fmean(map(fmean, groups)), 5),
         low=round(float(np.quantile(np.mean(lows, axis=0), 0.025)), 5),

@@ -56,6 +56,14 @@ def one_after_another(pixels: Tensor, tokens: int, columns: int | None) -> list[
     return tiles
 
 
+def is_mosaic(tiles: list[Tile]) -> bool:
+    """Whether these are a split image, each of whose rows comes from one tile alone."""
+    if sum(tile.place is not None for tile in tiles) < 2:
+        return False
+    cells = torch.cat([tile.rows for tile in tiles])
+    return len(cells.unique()) == len(cells)
+
+
 def as_shown(values: Tensor, tiles: list[Tile]) -> Tensor:
     """[T, h, w] values for the cells of a mosaic's tiles, laid out as its thumbnail shows them."""
     columns = 1 + max(tile.place[1] for tile in tiles if tile.place)

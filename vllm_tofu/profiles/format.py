@@ -47,10 +47,11 @@ class Measured(_Record):
     questions: int
     kept: float = Field(description="The share of visual tokens.")
     divergence: float = Field(description="The chance that a sampled token is not stock's.")
-    margin: float | None = Field(description="Half of the divergence's 95 % interval.")
+    margin: float | None = Field(description="From the divergence to its 95 % interval's top.")
     same_answers: int = Field(description="Greedy answers that equal stock's.")
     # Format 1 has none of the rest.
     encoded: float = Field(default=1, description="The share of visual tokens.")
+    encoder_work: float = Field(default=1, description="As a share of stock's.")
     time: float | None = Field(
         default=None, description="To the first token, as a share of stock's."
     )
@@ -129,6 +130,13 @@ def _units(weights: bytes, checksum: int, features: int) -> np.ndarray:
     return units
 
 
+class Thinning(_Record):
+    """How the plain patches of a mosaic's tiles are grouped in the encoder."""
+
+    change: float = Field(ge=0, le=1, description="A patch that varies by no more is plain.")
+    share: float = Field(gt=0, le=1, description="Of its patches, a blank tile keeps this.")
+
+
 class Skipping(_Record):
     """What is not encoded. Each kind is `None` unless the calibration had such input."""
 
@@ -139,6 +147,8 @@ class Skipping(_Record):
     max_detail: float = Field(
         default=0, ge=0, description="unless they have more detail than this."
     )
+    least_tiles: int = Field(default=0, ge=0, description="So many of the best always stay.")
+    thinning: Thinning | None = None
     image_change: float | None = Field(
         default=None, ge=0, le=1, description="Up to this, blocks repeat."
     )

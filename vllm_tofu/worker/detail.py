@@ -13,7 +13,7 @@ from torch.nn.functional import (
     pad,
 )
 
-from vllm_tofu.models.tiles import Tile, as_shown
+from vllm_tofu.models.tiles import Tile, as_shown, is_mosaic
 
 WINDOW = 16
 """In pixels: about two letters of the smallest print that a tile can show."""
@@ -38,11 +38,9 @@ class Mosaic:
 
     @classmethod
     def of(cls, all_tiles: list[Tile], device: torch.device) -> Self | None:
-        """`None` unless there is a mosaic, each of whose rows comes from one tile alone."""
-        tiles = [tile for tile in all_tiles if tile.place]
-        cells = torch.cat([tile.rows for tile in all_tiles])
-        if len(tiles) < 2 or len(cells.unique()) < len(cells):
+        if not is_mosaic(all_tiles):
             return None
+        tiles = [tile for tile in all_tiles if tile.place]
         (thumbnail,) = (tile for tile in all_tiles if not tile.place)
         pixels = torch.stack([tile.pixels for tile in tiles]).to(device).float()
         lowest, highest = pixels.amin((0, 2, 3), keepdim=True), pixels.amax((0, 2, 3), keepdim=True)

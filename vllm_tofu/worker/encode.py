@@ -1,7 +1,8 @@
 """Encode: runs the model's own encoder on what was selected."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -11,12 +12,14 @@ from vllm_tofu.errors import TofuError
 from vllm_tofu.messages import Piece
 from vllm_tofu.models.base import Adapter
 from vllm_tofu.models.item import Item
-from vllm_tofu.models.tiles import ClassAttention
+from vllm_tofu.models.tiles import ClassAttention, Tile, is_mosaic
 from vllm_tofu.profiles.format import Skipping
 from vllm_tofu.rows import Encoded
 from vllm_tofu.worker.repeats import first_equals
+from vllm_tofu.worker.replacing import replacing
 from vllm_tofu.worker.select import Selection, Selector
 from vllm_tofu.worker.store import TensorStore, key_of
+from vllm_tofu.worker.thinning import Groups, Layers, Thinner, work_by_row
 
 Masks = list[Tensor | None]
 """For each item, [M] bool: the rows that are wanted. `None` is all."""
@@ -28,11 +31,23 @@ class Tower(Protocol):
     model: nn.Module
     device: torch.device
     takes_blocks: bool
+    tile_layers: Layers | None
 
     def embed(self, items: list[Item], blocks: Masks | None = None) -> list[Tensor]:
         """Each item's [M, N] rows. Those that `blocks` leaves out are zero."""
 
     def class_attention(self) -> AbstractContextManager[ClassAttention]: ...
+
+
+@dataclass
+class _Plan:
+    """What is done for one item."""
+
+    item: Item
+    selection: Selection = field(default_factory=lambda: Selection(None))
+    tiles: list[Tile] = field(default_factory=list)
+    groups: Groups = field(default_factory=list)
+    """Empty unless tiles are thinned."""
 
 
 class Encoder:
@@ -46,38 +61,54 @@ class Encoder:
         self.adapter, self.class_attention = adapter, tower.class_attention
         self._tower, self._store = tower, store
         self._tile_encoder = adapter.tile_encoder(tower.model)
-        self._selector = Selector(adapter, skipping, tower.device, blocks=tower.takes_blocks)
+        self._selector = skipping and Selector(
+            adapter, skipping, tower.device, blocks=tower.takes_blocks
+        )
+        thinning, layers = skipping and skipping.thinning, tower.tile_layers
+        self._thinner = Thinner(thinning, layers) if thinning and layers else None
 
     def encode(self, pieces: list[Piece], *, skip: bool = True) -> list[Encoded]:
-        items, tiled = [piece.item for piece in pieces], self._tile_encoder is not None
-        plans = [self._selector.select(p, tiled=tiled) if skip else Selection(None) for p in pieces]
-        chosen = [plan.first for plan in plans]
-        rows = self._rows(items, chosen)
+        plans = [self._plan(piece) if skip else _Plan(piece.item) for piece in pieces]
+        chosen = [plan.selection.first for plan in plans]
+        rows = self._rows(plans, chosen)
 
         compared = slice(self.adapter.compared_columns)
-        rests = [plan.rest(part[:, compared]) for plan, part in zip(plans, rows, strict=True)]
+        rests = [p.selection.rest(part[:, compared]) for p, part in zip(plans, rows, strict=True)]
         if later := {n: rest for n, rest in enumerate(rests) if rest is not None}:
-            more = self._rows([items[n] for n in later], [*later.values()])
+            more = self._rows([plans[n] for n in later], [*later.values()])
             for (n, rest), part in zip(later.items(), more, strict=True):
                 rows[n] = part.where(rest.to(part.device)[:, None], rows[n])
                 chosen[n] = None if (first := chosen[n]) is None else first | rest
-        return list(map(self._image, items, rows, chosen))
+        return list(map(self._image, plans, rows, chosen))
 
     def encode_whole(self, item: Item) -> Encoded:
-        return self._image(item, self._embed([item])[0], None)
+        return self._image(_Plan(item), self._embed([item])[0], None)
 
-    def _image(self, item: Item, rows: Tensor, chosen: Tensor | None) -> Encoded:
-        layout = self.adapter.layout(self._tower.model, item, rows)
+    def _plan(self, piece: Piece) -> _Plan:
+        item = piece.item
+        if not (self._selector and piece.job.rule.skip) or item.pixels is None:
+            return _Plan(item)
+        tiles = self.adapter.tiles(item) if self._tile_encoder else []
+        plan = _Plan(item, self._selector.select(piece, tiles), tiles)
+        if self._thinner and is_mosaic(tiles):
+            plan.groups = self._thinner.groups(tiles)
+        return plan
+
+    def _image(self, plan: _Plan, rows: Tensor, chosen: Tensor | None) -> Encoded:
+        layout = self.adapter.layout(self._tower.model, plan.item, rows)
+        columns = self.adapter.compared_columns
+        work = work_by_row(plan.tiles, plan.groups, len(rows)) if plan.groups else None
         if chosen is None or chosen.all():
-            return Encoded(rows, layout, self.adapter.compared_columns)
+            return Encoded(rows, layout, columns, work=work)
         places = chosen.nonzero()[:, 0].to(rows.device)
         layout = None if layout is None else layout[places]
-        return Encoded(rows[places], layout, self.adapter.compared_columns, chosen)
+        return Encoded(rows[places], layout, columns, chosen, work=work)
 
-    def _rows(self, items: list[Item], wanted: Masks) -> list[Tensor]:
+    def _rows(self, plans: list[_Plan], wanted: Masks) -> list[Tensor]:
         """Each item's [M, N] rows, of which only the wanted ones mean anything."""
         if self._tile_encoder is not None:
-            return self._by_tiles(self._tile_encoder, items, wanted)
+            return self._by_tiles(self._tile_encoder, plans, wanted)
+        items = [plan.item for plan in plans]
         if self._store is None:
             return self._embed(items, wanted)
         rows = []
@@ -88,12 +119,14 @@ class Encoder:
             rows.append(stored["rows"].to(self._tower.device))
         return rows
 
-    def _by_tiles(self, encoder: nn.Module, items: list[Item], wanted: Masks) -> list[Tensor]:
+    def _by_tiles(self, encoder: nn.Module, plans: list[_Plan], wanted: Masks) -> list[Tensor]:
         tiles: list[list[Tensor] | None] = []
-        for item, mask in zip(items, wanted, strict=True):
-            inputs = [list(tile) for tile in zip(*self.adapter.tile_inputs(item), strict=True)]
-            needed = range(len(inputs)) if mask is None else self._tiles_with(item, mask)
-            tiles += [tile if n in needed else None for n, tile in enumerate(inputs)]
+        groups: Groups = []
+        for plan, mask in zip(plans, wanted, strict=True):
+            for n, inputs in enumerate(zip(*self.adapter.tile_inputs(plan.item), strict=True)):
+                groups.append(own := plan.groups[n] if plan.groups else None)
+                needed = mask is None or mask[plan.tiles[n].rows].any()
+                tiles.append([*inputs, *([] if own is None else [own])] if needed else None)
         features: dict[int, Tensor] = {}
         keys = {n: key_of(tile) for n, tile in enumerate(tiles) if tile and self._store}
         for n, key in list(keys.items()):
@@ -101,15 +134,14 @@ class Encoder:
                 features[n] = stored["features"].to(self._tower.device)
                 del keys[n]
         sources = first_equals(tiles)
-        with encoding_only(encoder, sources, features):
-            rows = self._embed(items)
+        run = [own for n, own in enumerate(groups) if sources[n] == n and n not in features]
+        thinning = self._thinner.running(run) if self._thinner else nullcontext()
+        with encoding_only(encoder, sources, features), thinning:
+            rows = self._embed([plan.item for plan in plans])
         for n, key in keys.items():
             if self._store and sources[n] == n:
                 self._store.put(key, {"features": features[n]})
         return rows
-
-    def _tiles_with(self, item: Item, mask: Tensor) -> list[int]:
-        return [n for n, tile in enumerate(self.adapter.tiles(item)) if mask[tile.rows].any()]
 
     def _embed(self, items: list[Item], blocks: Masks | None = None) -> list[Tensor]:
         rows = self._tower.embed(items, blocks)
@@ -153,13 +185,3 @@ def encoding_only(
         yield
     if tiles.stop != len(sources):
         raise TofuError(f"the encoder got {tiles.stop} tiles where {len(sources)} were expected")
-
-
-@contextmanager
-def replacing(owner: object, name: str, value: object) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)

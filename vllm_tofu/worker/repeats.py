@@ -21,7 +21,8 @@ def first_equals(tiles: list[list[Tensor] | None]) -> list[int | None]:
         pixels = tile[0].flatten()
         # An odd stride does not stay in the same few columns of a tile.
         sample = pixels[:: len(pixels) // SAMPLE | 1].float().numpy().tobytes()
-        if sample not in latest or not all(map(torch.equal, tile, latest[sample][1])):
+        _, earlier = latest.get(sample, (0, []))
+        if len(earlier) != len(tile) or not all(map(torch.equal, tile, earlier)):
             latest[sample] = index, tile
         sources.append(latest[sample][0])
     return sources

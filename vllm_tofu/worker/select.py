@@ -30,30 +30,24 @@ class Selection:
 
 class Selector:
     def __init__(
-        self, adapter: Adapter, skipping: Skipping | None, device: torch.device, *, blocks: bool
+        self, adapter: Adapter, skipping: Skipping, device: torch.device, *, blocks: bool
     ) -> None:
         """`blocks` says whether this encoder can be given some blocks of a picture."""
-        self._adapter, self._skipping, self._device, self._blocks = (
-            adapter,
-            skipping,
-            device,
-            blocks,
-        )
-        if skipping and skipping.rating:
+        self._adapter, self._skipping = adapter, skipping
+        self._device, self._blocks = device, blocks
+        if skipping.rating:
             self._units = torch.tensor(skipping.rating.units(), device=device)
 
-    def select(self, piece: Piece, *, tiled: bool) -> Selection:
+    def select(self, piece: Piece, tiles: list[Tile]) -> Selection:
+        """`tiles` is empty unless the encoder takes them independently."""
         item, skipping = piece.item, self._skipping
-        if not (skipping and piece.job.rule.skip) or item.pixels is None:
-            return Selection(None)
         least = piece.job.rule.least_of(item.tokens)
         change = skipping.image_change if item.modality == "image" else skipping.clip_change
         if change is not None and self._blocks:
             blocks = self._adapter.blocks(item).to(self._device)
             return Selection(_at_least(changed_blocks(blocks, change).flatten().cpu(), least))
-        if not tiled:
+        if not tiles:
             return Selection(None)
-        tiles = self._adapter.tiles(item)
         if item.modality == "image":
             mosaic = Mosaic.of(tiles, self._device) if skipping.rating else None
             if mosaic:
@@ -84,14 +78,15 @@ class _ByThumbnail(Selection):
         guarded = mosaic.detail > self.skipping.max_detail
         ranks = scores.masked_fill(guarded, torch.inf).tolist()
         threshold, wanted = self.skipping.threshold, rule.least_of(tokens)
+        fewest = self.skipping.least_tiles
         if not isinstance(rule.amount, Threshold):
             # Just enough for its share of the target, to which fusion then brings it down.
             sizes = self.piece.job.sizes
             target = rule.amount.target_for(sum(sizes), len(sizes))
-            threshold, wanted = math.inf, max(wanted, target * tokens // sum(sizes))
+            threshold, wanted, fewest = math.inf, max(wanted, target * tokens // sum(sizes)), 0
         chosen, count = torch.zeros(tokens, dtype=torch.bool), int(self.first.sum())
-        for index in sorted(range(len(ranks)), key=lambda index: -ranks[index]):
-            if ranks[index] < threshold and count >= wanted:
+        for taken, index in enumerate(sorted(range(len(ranks)), key=lambda index: -ranks[index])):
+            if ranks[index] < threshold and count >= wanted and taken >= fewest:
                 break
             cells = mosaic.tiles[index].rows
             chosen[cells], count = True, count + len(cells)
@@ -102,8 +97,8 @@ class _ByThumbnail(Selection):
         assert self.skipping.rating
         inner, bias, outer = self.units[:, :-2], self.units[:, -2], self.units[:, -1]
         rates = ((features @ inner.T + bias).relu() @ outer + self.skipping.rating.offset).exp()
-        # Halfway between a scale for all images and one for each, which held answers best.
-        return rates.mean(1) / rates.mean().sqrt()
+        # One scale for all images. Judged against its own, a page's lesser tiles would be skipped.
+        return rates.mean(1)
 
 
 def _without(tiles: list[Tile], tokens: int) -> Tensor:

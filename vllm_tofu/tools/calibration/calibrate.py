@@ -11,7 +11,7 @@ from vllm_tofu.errors import Refusal
 from vllm_tofu.integration.offline import Offline
 from vllm_tofu.measure.journal import digest, open_journal
 from vllm_tofu.measure.jsonl import Json
-from vllm_tofu.profiles.format import Calibration, Data, Measured, Profile, Skipping
+from vllm_tofu.profiles.format import Calibration, Data, Measured, Profile, Skipping, Thinning
 from vllm_tofu.tools.calibration import search
 from vllm_tofu.tools.calibration.bounds import least_tolerance, verdict
 from vllm_tofu.tools.calibration.measuring import Comparison, Folds, Meter
@@ -24,10 +24,15 @@ from vllm_tofu.worker.store import TensorStore
 HOLD_OUT_EVERY = 4
 FOLDS = 3
 SKIP_LEVELS = (
-    *((0.45, 0), (0.6, 0.005), (0.75, 0.01), (0.9, 0.015)),
-    *((1.05, 0.02), (1.2, 0.03), (1.4, 0.04), (2, 0.05)),
+    *((0.25, 3, 0), (0.45, 3, 0.005), (0.6, 2, 0.01)),
+    *((0.8, 2, 0.02), (1, 1, 0.03), (1.5, 0, 0.05)),
 )
-"""A tile's threshold, and the change up to which pixels repeat."""
+"""A tile's threshold, the fewest tiles, and the change up to which pixels repeat."""
+THINNING_LEVELS = (Thinning(change=0.05, share=0.3),)
+"""Each has the images encoded again, so they are few."""
+LEVELS = "Skipping {}, thinning {}, fusing {}"
+TIMED_IMAGES = 8
+"""Of each fold: enough to tell whether a level is worth measuring."""
 MAX_DETAIL = 0.47
 """Print of up to 20 pixels measures more, however faint. Enlarged photos mostly measure less."""
 FUSION_LEVELS = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2)
@@ -74,9 +79,9 @@ class Calibrator:
             return [(_at(p, levels, taus), groups[n::FOLDS]) for n, p in enumerate(blind)]
 
         found = search.explore(
-            (len(SKIP_LEVELS), len(taus)),
-            lambda levels: meter.time(folds(levels)),
-            lambda levels: meter.measure(folds(levels), "Skipping {}, fusing {}".format(*levels)),
+            (len(SKIP_LEVELS), len(THINNING_LEVELS), len(taus)),
+            lambda levels: meter.time([(p, _spread(g, TIMED_IMAGES)) for p, g in folds(levels)]),
+            lambda levels: meter.measure(folds(levels), LEVELS.format(*levels)),
             self.tolerance,
         )
         levels = search.best(found, self.tolerance)
@@ -134,7 +139,7 @@ class Calibrator:
         """τ has no scale that carries over between models, so a few images set it."""
         self.engine.use(profile, self._meter.encodings)
         found: dict[float, list[float]] = {share: [] for share in FUSION_LEVELS}
-        for group in groups[:: -(-len(groups) // 8)]:
+        for group in _spread(groups, 8):
             prompt = render(self.engine, group[0])
             for share, taus in found.items():
                 try:
@@ -151,14 +156,19 @@ class Calibrator:
         return self._meter.measure([(profile, moved)], f"Checking at {options}")
 
 
+def _spread(groups: Groups, count: int) -> Groups:
+    """At most so many, from all tasks."""
+    return groups[:: max(-(-len(groups) // count), 1)]
+
+
 def _at(profile: Profile, levels: search.Levels, taus: list[float]) -> Profile:
-    skipping = None
-    if levels[0] and (fitted := profile.skipping):
-        threshold, change = SKIP_LEVELS[levels[0] - 1]
-        measured = {
-            key for key in ("image_change", "clip_change") if getattr(fitted, key) is not None
-        }
-        skipping = fitted.model_copy(
-            update={"threshold": threshold} | dict.fromkeys(measured, float(change))
-        )
-    return profile.changed(skipping=skipping, tau=[1, *taus][levels[1]])
+    (skip, thin, fuse), fitted = levels, profile.skipping
+    assert fitted
+    thinning = [None, *THINNING_LEVELS][thin]
+    skipping = Skipping(thinning=thinning) if thinning else None
+    if skip:
+        threshold, least, change = SKIP_LEVELS[skip - 1]
+        kinds = [key for key in ("image_change", "clip_change") if getattr(fitted, key) is not None]
+        chosen = {"threshold": threshold, "least_tiles": least, "thinning": thinning}
+        skipping = fitted.model_copy(update=chosen | dict.fromkeys(kinds, float(change)))
+    return profile.changed(skipping=skipping, tau=[1, *taus][fuse])

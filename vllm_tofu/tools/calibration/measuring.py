@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
 
 from rich.progress import Progress
 
@@ -12,9 +12,10 @@ from vllm_tofu.frontend.pipeline import Rewritten
 from vllm_tofu.integration.offline import Offline
 from vllm_tofu.integration.prompts import RenderedPrompt
 from vllm_tofu.measure.divergence import divergence
-from vllm_tofu.measure.intervals import Z
+from vllm_tofu.measure.intervals import mean_of_chances
 from vllm_tofu.measure.journal import Entry, Journal, digest
 from vllm_tofu.profiles.format import Costs, Measured, Profile
+from vllm_tofu.tools.calibration.bounds import least_tolerance
 from vllm_tofu.tools.calibration.samples import Sample
 from vllm_tofu.tools.calibration.stock import Stock, render, stock_of
 from vllm_tofu.worker.store import TensorStore, key_of
@@ -37,22 +38,23 @@ class Totals:
     tokens_encoded: int = 0
     tokens_out: int = 0
     text: int = 0
+    work: float = 0
+    """The encoder's, in whole tokens' worth."""
 
     def add(self, outcome: Rewritten[RenderedPrompt]) -> None:
         self.tokens_in += outcome.report.tokens_in
         self.tokens_encoded += outcome.report.tokens_encoded
         self.tokens_out += outcome.report.tokens_out
+        self.work += outcome.report.encoder_work * outcome.report.tokens_in
         self.text += outcome.prompt.length - outcome.report.tokens_out
 
     def time(self, costs: Costs) -> float:
         """To the first token, as a share of stock's."""
 
-        def seconds(encoded: int, kept: int) -> float:
+        def seconds(encoded: float, kept: int) -> float:
             return costs.encoder * encoded + costs.language_model * (kept + self.text)
 
-        return seconds(self.tokens_encoded, self.tokens_out) / seconds(
-            self.tokens_in, self.tokens_in
-        )
+        return seconds(self.work, self.tokens_out) / seconds(self.tokens_in, self.tokens_in)
 
 
 @dataclass
@@ -70,9 +72,9 @@ class Meter:
     def time(self, folds: Folds) -> float:
         """It needs no language model."""
         totals = Totals()
-        for _, sample, outcome in self._run(folds, "Counting"):
-            if sample.number is None:
-                totals.add(outcome)
+        firsts = [(profile, [group[:1] for group in groups]) for profile, groups in folds]
+        for _, _, outcome in self._run(firsts, "Counting"):
+            totals.add(outcome)
         return totals.time(self.costs)
 
     def measure(self, folds: Folds, title: str) -> Measured:
@@ -80,28 +82,37 @@ class Meter:
         same_answers, labels = [], []
         for group, sample, outcome in self._run(folds, title):
             stock = self.stock(sample)
-            found = self._compare(sample, stock, outcome)
-            by_group[group].append(found.divergence)
-            by_task[sample.task].append(found.divergence)
-            same_answers.append(found.same_answer)
+            compared = self._compare(sample, stock, outcome)
+            by_group[group].append(compared.divergence)
+            by_task[sample.task].append(compared.divergence)
+            same_answers.append(compared.same_answer)
             if sample.number is None:  # Planted pictures are no part of the operator's traffic.
                 totals.add(outcome)
             elif sample.number in "".join(self.engine.words(stock.answer.tolist())):
-                labels.append(found.same_digits)
+                labels.append(compared.same_digits)
         # Questions about one image are not independent, so each group counts once.
         means = sorted(map(fmean, by_group.values()))
-        return Measured(
+        # With few images it is the verdict that says so, and a level can still be chosen.
+        mean = mean_of_chances([means], few=0)
+        found = Measured(
             questions=len(same_answers),
             kept=round(totals.tokens_out / totals.tokens_in, 4),
             encoded=round(totals.tokens_encoded / totals.tokens_in, 4),
+            encoder_work=round(totals.work / totals.tokens_in, 4),
             time=round(totals.time(self.costs), 4),
-            divergence=round(fmean(means), 5),
-            margin=round(Z * stdev(means) / len(means) ** 0.5, 5) if len(means) > 1 else None,
+            divergence=mean.value,
+            margin=round(mean.high - mean.value, 5),
             worst_images=round(fmean(means[-math.ceil(len(means) / 10) :]), 5),
             tasks={task: round(fmean(values), 5) for task, values in by_task.items()},
             same_answers=sum(same_answers),
             small_print=(sum(labels), len(labels)),
         )
+        self.progress.console.print(
+            f"{title}: {found.time:.0%} of stock's time, divergence {found.divergence:.3f}, "
+            f"tolerance needed {least_tolerance(found):.3f}",
+            markup=False,
+        )
+        return found
 
     def _run(
         self, folds: Folds, title: str
@@ -120,7 +131,10 @@ class Meter:
         self, sample: Sample, stock: Stock, outcome: Rewritten[RenderedPrompt]
     ) -> Comparison:
         """The model reads stock's answer, so one early change is counted once."""
-        if outcome.report.tokens_out == outcome.report.tokens_in:
+        if (
+            outcome.report.tokens_out == outcome.report.tokens_in
+            and outcome.report.encoder_work == 1
+        ):
             return Comparison(key="")
         key = digest(
             sample.key, key_of([part for i in outcome.images for part in (i.rows, i.kept)])

@@ -1,4 +1,4 @@
-"""Spends a tolerance where it buys the most time: on skipping, on fusing, or on both."""
+"""Spends a tolerance where it buys the most time: on thinning, skipping, fusing, or several."""
 
 import math
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from functools import cache
 from vllm_tofu.profiles.format import Measured
 from vllm_tofu.tools.calibration.bounds import least_tolerance
 
-Levels = tuple[int, int]
-"""How hard it skips and how hard it fuses, each from 0, which is not at all."""
+Levels = tuple[int, ...]
+"""How hard each means is used, from 0, which is not at all."""
 
 LEAST_GAIN = 0.03
 """A level that saves less of stock's time than this is passed over without asking the model."""
@@ -23,17 +23,17 @@ def explore(
     tolerance: float,
 ) -> dict[Levels, Measured]:
     """Walks up from stock, each time along the axis that last saved the most for its divergence."""
-    time, here = cache(time), (0, 0)
+    time, here = cache(time), (0,) * len(highest)
     found = {here: measure(here)}
 
     def next_on(axis: int) -> Levels | None:
         for level in range(here[axis] + 1, highest[axis] + 1):
-            levels = (level, here[1]) if axis == 0 else (here[0], level)
+            levels = (*here[:axis], level, *here[axis + 1 :])
             if time(here) - time(levels) >= LEAST_GAIN:
                 return levels
         return None
 
-    yields = {0: math.inf, 1: math.inf}
+    yields = dict.fromkeys(range(len(highest)), math.inf)
     while yields:
         axis = max(yields, key=lambda axis: yields[axis])
         there = next_on(axis)

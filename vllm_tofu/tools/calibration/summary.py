@@ -52,7 +52,7 @@ def show(profile: Profile, path: Path) -> None:
 
 def _table(found: Calibration) -> Table:
     table = Table(box=None, pad_edge=False)
-    for heading in "", "tolerance", "time saved", "encoded", "kept", "divergence", "labels read":
+    for heading in "", "tolerance", "time saved", "encoder", "kept", "divergence", "labels read":
         table.add_column(heading, justify="right" if heading else "left", no_wrap=not heading)
     fastest = math.inf
     for result in sorted(found.tried, key=least_tolerance):
@@ -70,7 +70,7 @@ def _cells(result: Measured) -> list[str]:
     return [
         "none" if needed == math.inf else f"{math.ceil(needed * 1000) / 1000:.3f}",
         f"{1 - (result.time or 1):.0%}",
-        f"{result.encoded:.0%}",
+        f"{result.encoder_work:.0%}",
         f"{result.kept:.0%}",
         f"{result.divergence:.3f}",
         "{} of {}".format(*result.small_print),
