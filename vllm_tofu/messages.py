@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 
 from vllm_tofu.errors import Refusal
+from vllm_tofu.models.generic import Traits
 from vllm_tofu.models.item import Item
 from vllm_tofu.rows import Reduced
 from vllm_tofu.rule import Rule
@@ -91,6 +92,18 @@ class StepReport:
 
 
 @dataclass(frozen=True)
+class KvLayers:
+    """The layers that cache equally many of a prompt's last tokens."""
+
+    token_bytes: int
+    reach: int | None
+    """`None` is all."""
+
+    def bytes_for(self, tokens: int) -> int:
+        return self.token_bytes * min(tokens, self.reach or tokens)
+
+
+@dataclass(frozen=True)
 class Status:
     """What a front end must know of its engine, and can learn only once the weights are loaded."""
 
@@ -99,4 +112,7 @@ class Status:
     weights: str | None
     """Their fingerprint."""
     max_series_tokens: int
+    kv_layers: tuple[KvLayers, ...] = ()
+    traits: Traits | None = None
+    """Of a model that has no entry."""
     epoch: int = 0

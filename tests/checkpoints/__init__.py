@@ -31,6 +31,18 @@ GENERATORS = {
     "qwen2-vl": ("qwen", "qwen2"),
     "qwen2.5-vl": ("qwen", "qwen2_5"),
     "qwen3-vl": ("qwen", "qwen3"),
+    "qwen3-vl-moe": ("qwen", "qwen3_moe"),
+    "qwen3.5": ("qwen", "qwen3_5"),
+    "qwen3.5-moe": ("qwen", "qwen3_5_moe"),
+    "gemma3": ("generic", "gemma3"),
+    "gemma4": ("generic", "gemma4"),
+    "mistral3": ("generic", "mistral3"),
+    "llama4": ("generic", "llama4"),
+    "glm-4v": ("generic", "glm4v"),
+    "minicpm-v4.6": ("generic", "minicpmv4_6"),
+    "kimi-k2.5": ("generic", "kimi_k25"),
+    "paddleocr-vl": ("generic", "paddleocr_vl"),
+    "deepseek-ocr": ("generic", "deepseek_ocr"),
 }
 
 

@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL."""
+"""Qwen2-VL to Qwen3.5."""
 
 from pathlib import Path
 
@@ -25,6 +25,7 @@ ENCODER = {
     "intermediate_size": 128,
     "out_hidden_size": WIDTH,
 }
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 
 
 def qwen2(folder: Path) -> None:
@@ -39,19 +40,38 @@ def qwen2_5(folder: Path) -> None:
     save(folder, hf.Qwen2_5_VLForConditionalGeneration, hf.Qwen2_5_VLProcessor, *parts, encoder)
 
 
-def qwen3(folder: Path) -> None:
-    save(
+def qwen3(folder: Path, model_class=hf.Qwen3VLForConditionalGeneration, **changes) -> None:
+    save_qwen3(
         folder,
-        hf.Qwen3VLForConditionalGeneration,
-        hf.Qwen3VLProcessor,
-        hf.Qwen2VLImageProcessor(size=AREA, patch_size=16),
-        hf.Qwen3VLVideoProcessor(size=AREA),
-        ENCODER | {"depth": 3, "deepstack_visual_indexes": [0, 1], "num_position_embeddings": 64},
+        model_class,
+        {"depth": 3, "deepstack_visual_indexes": [0, 1]},
         # Rows added after the last layer would not reach the answer.
         num_hidden_layers=3,
         head_dim=32,
         rope_parameters=ROPE | {"mrope_interleaved": True},
+        **changes,
     )
+
+
+def qwen3_moe(folder: Path) -> None:
+    qwen3(folder, hf.Qwen3VLMoeForConditionalGeneration, **EXPERTS, norm_topk_prob=True)
+    # Transformers writes the experts transposed to the published ones, so the engine seeds them.
+    (folder / "model.safetensors").unlink()
+
+
+def qwen3_5(folder: Path) -> None:
+    save_qwen3(folder, hf.Qwen3_5ForConditionalGeneration, {}, **text.HYBRID)
+
+
+def qwen3_5_moe(folder: Path) -> None:
+    experts = EXPERTS | {"shared_expert_intermediate_size": 64}
+    save_qwen3(folder, hf.Qwen3_5MoeForConditionalGeneration, {}, **text.HYBRID, **experts)
+
+
+def save_qwen3(folder: Path, model_class, encoder, **changes) -> None:
+    parts = hf.Qwen2VLImageProcessor(size=AREA, patch_size=16), hf.Qwen3VLVideoProcessor(size=AREA)
+    encoder = ENCODER | {"num_position_embeddings": 64, "deepstack_visual_indexes": []} | encoder
+    save(folder, model_class, hf.Qwen3VLProcessor, *parts, encoder, **changes)
 
 
 def save(folder: Path, model_class, processor_class, images, videos, encoder, **changes) -> None:

@@ -26,6 +26,16 @@ LANGUAGE_MODEL = {
     "eos_token_id": len(BYTES) + 2,
 }
 
+# Qwen3.5's: a recurrent layer, and then one with a KV cache.
+HYBRID = {
+    "head_dim": 64,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "rope_parameters": LANGUAGE_MODEL["rope_parameters"]
+    | {"partial_rotary_factor": 0.5, "mrope_section": [6, 5, 5], "mrope_interleaved": True},
+}
+
 CHAT_TEMPLATE = """\
 {%- if tools %}<|im_start|>system
 Tools: {{ tools | tojson }}<|im_end|>

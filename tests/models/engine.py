@@ -3,13 +3,17 @@
 import gc
 import json
 import pkgutil
+import sys
 from contextlib import contextmanager
 from unittest.mock import patch
 
 from vllm import LLM, ModelRegistry, SamplingParams
+from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
+from vllm.model_executor.models import deepencoder
 from vllm.platforms import current_platform
 
 from tests.checkpoints import checkpoint, serve_flags
+from tests.checkpoints.weights import random_weight
 from tests.models.answer import QUESTION, STEPS, TOP, Answer
 from tests.models.media import content_part
 from vllm_tofu.settings import Settings
@@ -26,19 +30,45 @@ def conversation(media, question=QUESTION):
     return [{"role": "user", "content": [*parts, {"type": "text", "text": question}]}]
 
 
+@register_model_loader("seeded")
+class SeededLoader(DummyModelLoader):
+    """For a checkpoint that has no weights."""
+
+    def load_weights(self, model, model_config):
+        for name, weight in model.named_parameters():
+            weight.data.copy_(random_weight(name, tuple(weight.shape)))
+
+
+def shrink_encoders(module):
+    """vLLM fixes their sizes in DeepSeek-OCR's code, at ten seconds a picture on a CPU."""
+    clip = module.CLIPVisionConfig
+    module.build_sam_vit_b = lambda: deepencoder._build_sam(32, 1, 2, [])
+    small = {"num_hidden_layers": 1, "intermediate_size": 64}
+    module.CLIPVisionConfig = lambda **sizes: clip(**sizes | small)
+
+
 class Engine:
     def __init__(self, name):
         self.name, self.path = name, checkpoint(name)
-        (architecture,) = json.loads((self.path / "config.json").read_text())["architectures"]
+        config = (self.path / "config.json").read_text()
+        (architecture,) = json.loads(config)["architectures"]
         # Given a class and not its name, vLLM does not start an interpreter to inspect it.
         model_class = ModelRegistry.models[architecture].load_model_cls()
         ModelRegistry.register_model(architecture, model_class)
+        if architecture == "DeepseekOCRForCausalLM":
+            shrink_encoders(sys.modules[model_class.__module__])
         self.llm = LLM(
             str(self.path),
             additional_config={"tofu": {"allow": list(Settings.model_fields)}},
             trust_remote_code="--trust-remote-code" in serve_flags(name),
-            dtype="float32",
+            load_format="auto" if any(self.path.glob("*.safetensors")) else "seeded",
+            # Recurrent layers run in no other on a CPU.
+            dtype="bfloat16" if "linear_attention" in config else "float32",
             enforce_eager=True,
+            # The CPU's own rotary operator misreads the slice of each head that MLA gives it.
+            compilation_config={"custom_ops": ["all", "-rotary_embedding"]}
+            if "kimi" in name
+            else None,
             max_model_len=2048,
             max_num_seqs=4,
             kv_cache_memory_bytes=2**26,
@@ -86,9 +116,10 @@ def engine_for(name):
     """One engine runs at a time."""
     if running and running[0].name != name:
         running.pop().close()
-        # On a CPU, vLLM 0.32 cannot do this a second time once numba is loaded.
-        current_platform.register_triton_kernel_overrides = lambda: None
     if not running:
+        # On a CPU, vLLM 0.32 cannot do this once numba is loaded, so it is done once and first.
+        getattr(current_platform, "register_triton_kernel_overrides", lambda: None)()
+        current_platform.register_triton_kernel_overrides = lambda: None
         running.append(Engine(name))
     return running[0]
 

@@ -1,6 +1,7 @@
 """The matrix: one row for each generated checkpoint."""
 
 from dataclasses import dataclass
+from functools import partial
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,19 @@ class Family:
     hired: bool = False
     sparse_picture: str = "spot"
     """One of which some can be skipped. OneVision mixes the tiles of a large one."""
+    by_transformers: bool = False
+    """Transformers can be the oracle."""
+    generic: bool = False
+    """The plugin has no entry for it."""
+    drawn: bool = True
+    """It is known which pixels a row stands for."""
+    kv_bytes: int | None = None
+    """What a token takes in the cache, by hand from the checkpoint's sizes."""
     quick: bool = False
     """Runs in `make test`."""
 
+
+Generic = partial(Family, generic=True, tiled=False, drawn=False)
 
 FAMILIES = [
     Family("internvl", video=True, hired=True, quick=True),
@@ -37,7 +48,23 @@ FAMILIES = [
     Family("llava-next", layout=True, hired=True, quick=True),
     Family("llava-onevision", video=True, layout=True, sparse_picture="small spot"),
     Family("phi3v", layout=True, gaps=False, hired=True),
-    Family("qwen2-vl", video=True, tiled=False, mrope=True),
-    Family("qwen2.5-vl", video=True, tiled=False, mrope=True),
-    Family("qwen3-vl", video=True, tiled=False, mrope=True, quick=True),
+    Family("qwen2-vl", video=True, tiled=False, mrope=True, by_transformers=True),
+    Family("qwen2.5-vl", video=True, tiled=False, mrope=True, by_transformers=True),
+    Family("qwen3-vl", video=True, tiled=False, mrope=True, by_transformers=True, quick=True),
+    Family("qwen3-vl-moe", video=True, tiled=False, mrope=True),
+    # One of its two layers has a cache: keys and values, for two heads of 64 in bfloat16.
+    Family("qwen3.5", video=True, tiled=False, mrope=True, kv_bytes=2 * 2 * 64 * 2),
+    Family("qwen3.5-moe", video=True, tiled=False, mrope=True),
+    # Both prompts are longer than the window, so only the other layer saves.
+    Generic("gemma3", drawn=True, kv_bytes=2 * 2 * 32 * 4),
+    Generic("gemma4", video=True),
+    Generic("mistral3", drawn=True),
+    Generic("llama4", tiled=True, drawn=True, quick=True),
+    Generic("glm-4v", video=True, mrope=True, drawn=True),
+    Generic("minicpm-v4.6", video=True, mrope=True),
+    # Two layers of one latent vector and its rotary part, in float32.
+    Generic("kimi-k2.5", kv_bytes=2 * (512 + 64) * 4),
+    Generic("paddleocr-vl", mrope=True),
+    Generic("deepseek-ocr", layout=True),
 ]
+FAMILY = {family.checkpoint: family for family in FAMILIES}

@@ -6,6 +6,7 @@ from PIL import Image, ImageOps
 
 from tests.server import PICTURES
 from tests.serving.support import clip
+from vllm_tofu.measure.client import user_message
 
 
 def picture(index, size):
@@ -39,7 +40,8 @@ def frames(name):
     }[name]
 
 
+@cache
 def content_part(name):
     if len(frames(name)) == 1:
-        return {"type": "image_pil", "image_pil": frames(name)[0]}
+        return user_message(frames(name))["content"][0]
     return clip(frames(name))

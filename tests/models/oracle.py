@@ -1,9 +1,9 @@
 """What a fused prompt should answer, worked out with none of the plugin's adapters or rewriting.
 
 The rows, the prompt and its positions come from vLLM's own path, and the groups from the
-reference kernel. vLLM then answers from prompt embeddings. Those cannot carry M-RoPE positions or
-deep-stack features, so Transformers answers for the families that have them. Ordinary positions
-are given their gaps on the way into the model.
+reference kernel. The shortened prompt is then sent as plain tokens, and the rows and positions are
+put in on its way into the model. For Qwen's models Transformers answers, as a second opinion on
+M-RoPE and deep-stack features.
 """
 
 import uuid
@@ -18,6 +18,7 @@ from vllm.utils.serial_utils import tensor2base64
 
 from tests.models.answer import QUESTION, STEPS, TOP, Answer
 from tests.models.engine import greedy, results_of
+from tests.models.families import FAMILY
 from vllm_tofu.kernels.reference import fuse_reference
 
 
@@ -52,7 +53,7 @@ def fuse_in_place(rows, layout, tau, width):
     assignment = fuse_reference(rows[visual, :width], tau).assignment
     for group in assignment.unique():
         members = visual[assignment == group]
-        rows[members[0]] = rows[members].mean(0)
+        rows[members[0]] = rows[members].float().mean(0)
         stays[members[0]] = True
     return stays
 
@@ -84,33 +85,38 @@ def answer_from(engine, media, question, rows, stays, fault=None, with_gaps=Fals
     """The answer when the unfused prompt has these visual rows, less those that do not stay."""
     tokens, positions = stock_prompt(engine, media, question)
     is_row = torch.isin(tokens, torch.tensor([stock_rows(engine, name)[1] for name in media]))
-    text = engine.model.embed_input_ids(tokens.to(next(engine.model.parameters()).device)).cpu()
-    prompt = torch.nn.functional.pad(text, (0, rows.shape[1] - text.shape[1]))
-    prompt[is_row] = rows
     kept = (~is_row).masked_scatter(is_row, stays)
     if positions is None:
-        return vllm_answer(engine, prompt, kept, with_gaps)
-
+        positions = torch.arange(len(tokens)) if with_gaps else kept.cumsum(0) - 1
     following = positions.max() + 1 + (fault == "answer shifted")
-    positions = positions[:, kept]
+    positions = positions[..., kept]
     if fault == "positions transposed":
         positions = positions[[0, 2, 1]]
     if fault == "time frozen":
         positions[0, is_row[kept]] = positions[0, is_row[kept]][0]
-    return transformers_answer(engine.path, prompt[kept], is_row[kept], positions, following)
+    answer = transformers_answer if FAMILY[engine.name].by_transformers else vllm_answer
+    return answer(engine, tokens[kept], rows[stays], is_row[kept], positions, following)
 
 
-def vllm_answer(engine, prompt, kept, with_gaps):
-    places = torch.cat([kept, kept.new_ones(STEPS)]).nonzero()[:, 0]
-    forward = engine.model.forward
+def vllm_answer(engine, tokens, rows, is_row, positions, following):
+    model, step = engine.model, slice(0, 0)
+    embed, forward = model.embed_input_ids, model.forward
+    generated = (following + torch.arange(STEPS)).expand(*positions.shape[:-1], -1)
+    places = torch.cat([positions, generated], dim=-1)
+    is_row = torch.cat([is_row, is_row.new_zeros(STEPS)])
+
+    def with_rows(input_ids, *_, **__):
+        nonlocal step
+        step = slice(step.stop, step.stop + len(input_ids))
+        own = rows[is_row[: step.start].sum() : is_row[: step.stop].sum()].to(input_ids.device)
+        return embed(input_ids, [own] if len(own) else [], is_multimodal=is_row[step])
 
     def moved(positions, **inputs):
-        gapped = places.to(positions.device)[positions] if with_gaps else positions
-        return forward(positions=gapped, **inputs)
+        return forward(positions=places[..., step].to(positions).expand_as(positions), **inputs)
 
-    with patch.object(engine.model, "forward", moved):
-        embedded = {"prompt_embeds": prompt[kept], "cache_salt": uuid.uuid4().hex}
-        (output,) = engine.llm.generate(embedded, greedy(), use_tqdm=False)
+    with patch.multiple(model, embed_input_ids=with_rows, forward=moved):
+        prompt = {"prompt_token_ids": tokens.tolist(), "cache_salt": uuid.uuid4().hex}
+        (output,) = engine.llm.generate(prompt, greedy(), use_tqdm=False)
     return Answer.of(output)
 
 
@@ -129,9 +135,12 @@ def transformers_model(path):
     )
 
 
-def transformers_answer(path, prompt, is_row, positions, following):
-    model = transformers_model(path)
+def transformers_answer(engine, tokens, rows, is_row, positions, following):
+    model = transformers_model(engine.path)
     decoder = model.model.language_model
+    text = decoder.embed_tokens(tokens)
+    prompt = torch.nn.functional.pad(text, (0, rows.shape[1] - text.shape[1]))
+    prompt[is_row] = rows
     embeddings, *deep_stack = prompt.split(decoder.config.hidden_size, dim=1)
     inputs = {"inputs_embeds": embeddings[None], "position_ids": positions[:, None]}
     if deep_stack:

@@ -12,13 +12,12 @@ from torch.nn.functional import adaptive_avg_pool2d
 from transformers import AutoImageProcessor
 
 from tests.models.answer import QUESTION
-from tests.models.engine import conversation, greedy
+from tests.models.engine import conversation, greedy, results_of
 from tests.models.media import frames
 from tests.models.oracle import answer_from, encode, stock_prompt, stock_rows, transformers_model
 from tests.server import PICTURES
 from vllm_tofu.integration.offline import Offline
 from vllm_tofu.measure.inputs import load_queries
-from vllm_tofu.models import adapter_for
 from vllm_tofu.profiles.format import Costs
 from vllm_tofu.tools.calibration.calibrate import Calibrator
 from vllm_tofu.tools.calibration.split import group_by_image
@@ -40,7 +39,29 @@ def hired_on_llava(engine, name, count):
 
 
 def adapter_of(engine):
-    return adapter_for(engine.llm.llm_engine.model_config)
+    return Offline(engine.llm).adapter
+
+
+def traits(engine):
+    return adapter_of(engine).traits
+
+
+def kv_saved(engine, media, question, tau):
+    offline = Offline(engine.llm)
+    report = offline.reduce(offline.render(conversation(media, question)), tau=tau).report
+    return report.tokens_in - report.tokens_out, report.kv_bytes_saved
+
+
+def bidirectional_ranges(engine, media, tau):
+    """What vLLM's GPU runner would pass to attention, which a CPU's ignores, and the rows' places."""
+    from vllm.v1.worker.gpu.attn_utils import compute_mm_prefix_ranges
+
+    assert engine.llm.llm_engine.model_config.is_mm_prefix_lm
+    with results_of(engine.llm.llm_engine.input_processor, "process_inputs") as requests:
+        engine.ask(media, tau=tau)
+    (request,), placeholders = requests, {stock_rows(engine, name)[1] for name in media}
+    rows = [n for n, token in enumerate(request.prompt_token_ids) if token in placeholders]
+    return compute_mm_prefix_ranges([""], {"": request.mm_features})[0], rows
 
 
 @torch.inference_mode()

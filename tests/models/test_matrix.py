@@ -83,7 +83,7 @@ def positions_are_a_setting(engine, family):
     assert_same(searched, engine.expect(IMAGES, taus, positions="keep")[0])
 
 
-@check(lambda family: family.mrope)
+@check(lambda family: family.mrope and not family.generic)
 def no_position_passes_the_models(engine, family):
     reckoned, real = engine.call("probes:positions_taken", everything(family))
     assert reckoned == real
@@ -93,7 +93,7 @@ def no_position_passes_the_models(engine, family):
         engine.call("probes:fill_the_positions", room=-3000)
 
 
-@check(lambda family: family.tiled)
+@check(lambda family: family.tiled and not family.generic)
 def the_processor_gives_the_mosaics_shape(engine, family):
     rows, columns = engine.call("probes:mosaic_of", (1, 2))
     assert columns > rows
@@ -108,7 +108,7 @@ def calibrate_follows_the_tolerance_and_encodes_once(engine, family):
     assert again == 0 < first
 
 
-@check(lambda family: family.tiled or family.mrope)
+@check(lambda family: family.tiled or family.by_transformers)
 def what_is_encoded_matches_the_oracle_and_the_rest_is_not_run(engine, family):
     media = ["clip"] * family.video + [family.sparse_picture, "wide"]
     answer, expected, share_run = engine.call("skipping:against_the_oracle", media)
@@ -118,7 +118,7 @@ def what_is_encoded_matches_the_oracle_and_the_rest_is_not_run(engine, family):
     assert share_run <= tofu["tokens_encoded"] / tofu["tokens_in"] + 0.03 * family.layout
 
 
-@check(lambda family: family.tiled)
+@check(lambda family: family.tiled and not family.generic)
 def thinning_equals_stock_on_averaged_patches_and_runs_fewer(engine, family):
     media = [family.sparse_picture]
     answer, expected, share_run = engine.call("skipping:thinned", media)
@@ -177,7 +177,7 @@ def a_prefix_cache_hit_matches_the_oracle(engine, family):
     assert all(image["cached"] for image in answer.tofu["images"])
 
 
-@check(lambda family: family.layout)
+@check(lambda family: family.layout and not family.generic)
 def layout_is_found_in_supplied_embeddings(engine, family):
     supplied = engine.ask([engine.call("oracle:as_embeddings", "tall")], tau=TAU)
     assert_same(supplied, engine.ask(["tall"], tau=TAU))
@@ -194,7 +194,7 @@ def the_comparison_sees_faults(engine, family):
         assert answer.distance(wrong) > SEEN, fault
 
 
-@check()
+@check(lambda family: family.drawn)
 def tiles_map_pixels_to_their_rows(engine, family):
     found = engine.call("probes:follow_the_spot")
     assert found["rows in tiles"] == found["visual rows"]
@@ -218,9 +218,34 @@ def identical_tiles_are_encoded_once(engine, family):
     assert_same(answer, stock)
 
 
+@check(lambda family: family.generic)
+def the_start_finds_out_what_the_family_is(engine, family):
+    traits = engine.call("probes:traits")
+    assert ("video" in traits.modalities) is family.video
+    assert bool(traits.geometry) is family.drawn
+    assert bool(traits.tile_encoder) is (family.tiled or family.checkpoint == "gemma3")
+    assert ("some rows are layout" in traits.findings) is family.layout
+    assert ("tokens keep their positions" in traits.findings) is family.gaps
+
+
+@check(lambda family: family.kv_bytes)
+def the_kv_bytes_saved_are_those_of_its_layers(engine, family):
+    tokens, size = engine.call("probes:kv_saved", IMAGES, "Look closely. " * 10, TAU)
+    assert size == tokens * family.kv_bytes > 0
+
+
+@check(lambda family: family.checkpoint.startswith("gemma"))
+def bidirectional_attention_covers_exactly_the_fused_images(engine, family):
+    ranges, rows = engine.call("probes:bidirectional_ranges", everything(family), TAU)
+    assert [index for first, last in ranges for index in range(first, last + 1)] == rows
+    assert len(ranges) >= len(everything(family))
+
+
 @check(lambda family: not family.hired)
 def hired_is_refused_with_the_reason(engine, family):
-    with pytest.raises(RemoteError, match="class token, and this model's encoder has none"):
+    with pytest.raises(
+        RemoteError, match="class token, and this model's encoder (has none|is not known)"
+    ):
         engine.ask(IMAGES, method="hired", keep=0.2)
 
 

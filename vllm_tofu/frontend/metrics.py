@@ -38,14 +38,13 @@ def _gauge(name: str, meaning: str, mode: Literal["livesum", "livemax"], *labels
 class PresetMetrics:
     """The series of one preset, or of the requests that have none."""
 
-    def __init__(self, labels: tuple[str, str], kv_bytes_per_token: int) -> None:
+    def __init__(self, labels: tuple[str, str]) -> None:
         def counter(name: str, meaning: str) -> Counter:
             return _counter(name, meaning).labels(*labels)
 
         def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
             return _histogram(name, meaning, buckets).labels(*labels)
 
-        self._kv_bytes_per_token = kv_bytes_per_token
         self._tokens_in = counter("visual_tokens_in", "Visual tokens that stock would have.")
         self._encoded = counter("visual_tokens_encoded", "Those that were chosen for encoding.")
         self._tokens_out = counter("visual_tokens_out", "Visual tokens after fusion.")
@@ -89,7 +88,7 @@ class PresetMetrics:
         self._tokens_in.inc(report.tokens_in)
         self._encoded.inc(report.tokens_encoded)
         self._tokens_out.inc(report.tokens_out)
-        self._kv_saved.inc((report.tokens_in - report.tokens_out) * self._kv_bytes_per_token)
+        self._kv_saved.inc(report.kv_bytes_saved)
         if report.rule == "off":
             self._off.inc(report.tokens_in)
             return
@@ -105,13 +104,8 @@ class PresetMetrics:
 
 
 class Metrics:
-    def __init__(
-        self, model_name: str, presets: Iterable[str], default_rule: str, kv_bytes_per_token: int
-    ) -> None:
-        self._by_preset = {
-            preset: PresetMetrics((model_name, preset), kv_bytes_per_token)
-            for preset in ("", *presets)
-        }
+    def __init__(self, model_name: str, presets: Iterable[str], default_rule: str) -> None:
+        self._by_preset = {preset: PresetMetrics((model_name, preset)) for preset in ("", *presets)}
         size = _gauge("cache_bytes", "The size of the cache of fused images.", "livesum")
         self.cache_bytes = size.labels(model_name)
         info = _gauge("info", "Always 1.", "livemax", "version", "rule")

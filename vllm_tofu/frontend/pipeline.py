@@ -15,7 +15,7 @@ from vllm_tofu.frontend.positions import AnswerLength, Positions
 from vllm_tofu.frontend.prompt import Prompt, Replacement, Slot
 from vllm_tofu.frontend.report import ImageReport, Report
 from vllm_tofu.frontend.rules import Choice, Rules
-from vllm_tofu.messages import Job, Piece, Result
+from vllm_tofu.messages import Job, KvLayers, Piece, Result
 from vllm_tofu.rows import Reduced
 from vllm_tofu.rule import Rule
 
@@ -62,6 +62,7 @@ class Pipeline:
     limits: Limits
     cache: FusedCache
     metrics: Metrics
+    kv_layers: tuple[KvLayers, ...]
 
     async def run(self, prompt: P, wishes: Wishes, courier: Courier) -> Rewritten[P]:
         slots = prompt.slots
@@ -92,7 +93,12 @@ class Pipeline:
             images += reduced[job.key]
             names += _names(job, reduced[job.key])
             report.images += [ImageReport.of(i, job.key in known) for i in reduced[job.key]]
-        return Rewritten(self.rewrite(prompt, images, names, wishes), report, images)
+        shorter = self.rewrite(prompt, images, names, wishes)
+        report.kv_bytes_saved = sum(
+            layers.bytes_for(prompt.length) - layers.bytes_for(shorter.length)
+            for layers in self.kv_layers
+        )
+        return Rewritten(shorter, report, images)
 
     def rewrite(self, prompt: P, images: list[Reduced], names: list[str], wishes: Wishes) -> P:
         """The prompt with these rows for its slots. Equal `names` promise equal rows."""

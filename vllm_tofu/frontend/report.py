@@ -34,6 +34,7 @@ class Report:
     queue_seconds: float = 0
     encode_seconds: float = 0
     fuse_seconds: float = 0
+    kv_bytes_saved: int = 0
 
     @property
     def tokens_in(self) -> int:
@@ -60,6 +61,7 @@ class Report:
     def extend(self, other: "Report") -> None:
         self.rule, self.preset = other.rule, other.preset
         self.images += other.images
+        self.kv_bytes_saved += other.kv_bytes_saved
         self.add_times(other)
 
     def as_dict(self) -> dict[str, object]:

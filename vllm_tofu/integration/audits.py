@@ -13,11 +13,28 @@ from vllm_tofu.integration.prompts import PromptDict
 from vllm_tofu.measure.divergence import Likeliest
 
 if TYPE_CHECKING:
+    from vllm import CompletionOutput
+    from vllm.config import ModelConfig
     from vllm.v1.engine.async_llm import AsyncLLM
 
 LIKELIEST = 20
 LOWEST_PRIORITY = 2**31 - 1
 PREFIX = "tofu-audit-"
+
+
+def greedy_params(model: "ModelConfig", length: int) -> SamplingParams:
+    return SamplingParams(
+        temperature=0,
+        max_tokens=length,
+        logprobs=LIKELIEST if model.max_logprobs < 0 else min(LIKELIEST, model.max_logprobs),
+        detokenize=False,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+
+
+def steps_of(answer: "CompletionOutput") -> list[tuple[int, Likeliest]]:
+    steps = [{token: entry.logprob for token, entry in step.items()} for step in answer.logprobs]
+    return list(zip(answer.token_ids, steps, strict=True))
 
 
 @dataclass
@@ -32,14 +49,7 @@ class AuditRequests:
         """The prompt keeps its `cache_salt`. Nothing is turned into text."""
 
         async def continued(start: list[int], length: int) -> list[tuple[int, Likeliest]]:
-            allowed = self.engine.model_config.max_logprobs
-            params = SamplingParams(
-                temperature=0,
-                max_tokens=length,
-                logprobs=LIKELIEST if allowed < 0 else min(LIKELIEST, allowed),
-                detokenize=False,
-                output_kind=RequestOutputKind.FINAL_ONLY,
-            )
+            params = greedy_params(self.engine.model_config, length)
             longer = prompt | {"prompt_token_ids": prompt["prompt_token_ids"] + start}
             longer.pop("arrival_time", None)
             self._name = PREFIX + uuid.uuid4().hex
@@ -53,8 +63,7 @@ class AuditRequests:
                 self._name = None
             if answer.finish_reason not in ("stop", "length") or not answer.token_ids:
                 raise InterruptedError
-            steps = [{token: e.logprob for token, e in step.items()} for step in answer.logprobs]
-            return list(zip(answer.token_ids, steps, strict=True))
+            return steps_of(answer)
 
         return continued
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from vllm import envs
 
 from vllm_tofu.core.queue import Backlog, EncodeQueue
-from vllm_tofu.integration import carrier, workers
+from vllm_tofu.integration import carrier, kv_cache, workers
 from vllm_tofu.integration.state import ATTRIBUTE, State
 from vllm_tofu.integration.utility import Call, Frames, pack, unpack
 from vllm_tofu.integration.versions import step_is_half_sent
@@ -133,11 +133,13 @@ def starting(core: "EngineCore", config: Config) -> Iterator[None]:
     rpc = core.model_executor.collective_rpc
     weights = rpc(workers.loaded_weights)[0]
     profile = choose(config.profile, core.vllm_config.model_config, weights)
+    traits = rpc(workers.survey)[0]
     longest = min(rpc(workers.start, args=(profile, config.max_item_tokens)))
-    status = Status(profile.model_dump_json() if profile else None, weights, longest)
-    CORE.set(core, CoreState(core, status))
     yield
     rpc(workers.free_workspace)
+    layers = kv_cache.layers_of(core.model_executor.get_kv_cache_specs(), core.vllm_config)
+    text = profile.model_dump_json() if profile else None
+    CORE.set(core, CoreState(core, Status(text, weights, longest, layers, traits)))
 
 
 def has_work(original: Callable[..., bool], core: "EngineCoreProc") -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from http import HTTPStatus
@@ -15,26 +15,27 @@ from vllm.exceptions import (
     VLLMClientError,
     VLLMValidationError,
 )
-from vllm.utils.torch_utils import get_kv_cache_torch_dtype
 
 from vllm_tofu.errors import Refusal
 from vllm_tofu.frontend.cache import FusedCache
 from vllm_tofu.frontend.metrics import Metrics, outcome_of_status
-from vllm_tofu.frontend.pipeline import Limits, Pipeline
+from vllm_tofu.frontend.pipeline import Courier, Limits, Pipeline
 from vllm_tofu.frontend.rules import Rules
 from vllm_tofu.integration.identity import MediaNames
 from vllm_tofu.integration.positions import gaps, positions_of
 from vllm_tofu.integration.prompts import PromptDict, RenderedPrompt
+from vllm_tofu.integration.proof import Answer, Proof
+from vllm_tofu.integration.specimens import Specimens
 from vllm_tofu.integration.startup import config_of
 from vllm_tofu.integration.state import State
 from vllm_tofu.messages import Status
 from vllm_tofu.models import adapter_for
+from vllm_tofu.models.generic import Generic
 from vllm_tofu.profiles.format import Profile
 from vllm_tofu.profiles.resolution import Resolution, code_of, resolution_of
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
-    from vllm.config import VllmConfig
     from vllm.renderers.base import BaseRenderer
     from vllm.v1.engine import EngineCoreRequest
     from vllm.v1.engine.input_processor import InputProcessor
@@ -59,9 +60,19 @@ class FrontEnd:
 
     def hear(self, status: Status) -> None:
         if not hasattr(self, "pipeline"):
+            if isinstance(self.adapter, Generic) and status.traits:
+                self.adapter.learn(status.traits)
             self.pipeline = self._build_pipeline(status)
         self.status = status
         self.pipeline.set_epoch(status.epoch)
+
+    async def prove(
+        self, courier: Courier, answer: Callable[[PromptDict], Awaitable[Answer]]
+    ) -> None:
+        """Raises if this is an unknown model that cannot be served."""
+        if isinstance(self.adapter, Generic):
+            specimens = Specimens(self._processor.renderer.get_mm_processor())
+            await Proof(self.pipeline, self.adapter, specimens, courier, answer).run()
 
     def prompt(self, data: PromptDict) -> RenderedPrompt:
         return RenderedPrompt(data, self.adapter.modalities)
@@ -97,7 +108,8 @@ class FrontEnd:
             self.positions,
             Limits(largest_item, status.max_series_tokens, config.max_request_tokens),
             FusedCache(int(config.cache_gb * 2**30)),
-            Metrics(name, config.presets, rule, _kv_bytes_per_token(self.vllm_config)),
+            Metrics(name, config.presets, rule),
+            status.kv_layers,
         )
 
 
@@ -155,10 +167,3 @@ def limit_answer(
             room = front_end.positions.answer_room(taken, length, params.min_tokens)
         params.max_tokens = min(params.max_tokens, room or params.max_tokens)
     return request
-
-
-def _kv_bytes_per_token(vllm_config: "VllmConfig") -> int:
-    model = vllm_config.model_config
-    dtype = get_kv_cache_torch_dtype(vllm_config.cache_config.cache_dtype, model.dtype)
-    heads = model.get_total_num_hidden_layers() * model.get_total_num_kv_heads()
-    return 2 * heads * model.get_head_size() * dtype.itemsize

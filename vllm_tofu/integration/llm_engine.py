@@ -10,8 +10,10 @@ from vllm.sampling_params import SamplingParams
 
 from vllm_tofu.frontend.pipeline import Rewritten, Wishes
 from vllm_tofu.frontend.positions import AnswerLength
+from vllm_tofu.integration.audits import greedy_params, steps_of
 from vllm_tofu.integration.front_end import FrontEnd, as_vllm_errors, outcome_of
 from vllm_tofu.integration.prompts import PromptDict, RenderedPrompt
+from vllm_tofu.integration.proof import ANSWER_TOKENS, Answer
 from vllm_tofu.integration.startup import switched_on
 from vllm_tofu.integration.state import State
 from vllm_tofu.integration.utility import Call, call_blocking, unpack
@@ -19,7 +21,7 @@ from vllm_tofu.kernels.steps import finish
 from vllm_tofu.messages import Piece, Result, Status, Ticket
 
 if TYPE_CHECKING:
-    from vllm import RequestOutput
+    from vllm import CompletionOutput, RequestOutput
     from vllm.v1.engine.llm_engine import LLMEngine
 
 
@@ -30,6 +32,14 @@ class OfflineFrontEnd(FrontEnd):
         self.reports: dict[str, dict[str, object]] = {}
         """By the id of each unfinished request."""
         self.refresh()
+
+        async def answer(prompt: PromptDict) -> Answer:
+            params = greedy_params(engine.model_config, ANSWER_TOKENS)
+            return steps_of(answer_now(engine, prompt, params))
+
+        self.is_proven = False
+        finish(self.prove(_Courier(self, None), answer).__await__())
+        self.is_proven = True
 
     def refresh(self) -> None:
         self.hear(unpack(Status, call_blocking(self.client, [Call()])[0]))
@@ -60,6 +70,17 @@ class _Courier:
         return [unpack(Result, reply) for reply in replies]
 
 
+def answer_now(
+    engine: "LLMEngine", prompt: PromptDict, params: SamplingParams
+) -> "CompletionOutput":
+    """`LLM.generate` would render the prompt again, and lose its images."""
+    engine.add_request(uuid.uuid4().hex, prompt, params)
+    outputs = []
+    while engine.has_unfinished_requests():
+        outputs += engine.step()
+    return outputs[-1].outputs[0]
+
+
 def start(
     original: Callable[..., None], engine: "LLMEngine", *args: object, **kwargs: object
 ) -> None:
@@ -78,7 +99,7 @@ def add_request(
     **kwargs: PromptDict | None,
 ) -> str:
     front_end = OFFLINE.get(engine.renderer)
-    if front_end is None or not isinstance(params, SamplingParams):
+    if not (front_end and front_end.is_proven) or not isinstance(params, SamplingParams):
         return original(engine, request_id, prompt, params, *args, **kwargs)
     if not engine.has_unfinished_requests():
         # An idle core answers at once, and vLLM's own resets are only sound on one.

@@ -14,7 +14,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm_tofu.errors import TofuError
 from vllm_tofu.frontend.pipeline import Rewritten, Wishes
 from vllm_tofu.integration import reading, workers
-from vllm_tofu.integration.llm_engine import OFFLINE
+from vllm_tofu.integration.llm_engine import OFFLINE, answer_now
 from vllm_tofu.integration.prompts import RenderedPrompt
 from vllm_tofu.profiles.format import ModelIdentity, Profile
 from vllm_tofu.profiles.resolution import Resolution
@@ -58,16 +58,13 @@ class Offline:
         return self._front_end.run(prompt, Wishes(choice))
 
     def answer(self, prompt: RenderedPrompt, max_tokens: int, *, cached: bool = False) -> list[int]:
-        """The greedy answer. `LLM.generate` would render the prompt again, and lose its images."""
-        engine, outputs, name = self.llm.llm_engine, [], uuid.uuid4().hex
+        """The greedy one."""
+        data = prompt.data | ({} if cached else {"cache_salt": uuid.uuid4().hex})
         greedy = SamplingParams(temperature=0, max_tokens=max_tokens)
         try:
-            engine.add_request(name, prompt.data | ({} if cached else {"cache_salt": name}), greedy)
+            return list(answer_now(self.llm.llm_engine, data, greedy).token_ids)
         except VLLMValidationError as error:
             raise TofuError(str(error)) from None
-        while engine.has_unfinished_requests():
-            outputs += engine.step()
-        return list(outputs[-1].outputs[0].token_ids)
 
     def read(
         self, prompt: RenderedPrompt, answer: list[int], *, with_attention: bool = False

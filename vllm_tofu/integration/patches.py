@@ -29,6 +29,7 @@ PATCHES = {
     # In a process that configures an engine with the plugin on.
     "front end": {
         f"{_ENGINE}.async_llm:AsyncLLM.__init__": "served:start",
+        f"{_ENGINE}.async_llm:AsyncLLM.get_supported_tasks": "served:prove_first",
         f"{_ENGINE}.async_llm:AsyncLLM.shutdown": "served:shutdown",
         f"{_ENGINE}.llm_engine:LLMEngine.__init__": "llm_engine:start",
         f"{_ENGINE}.llm_engine:LLMEngine.add_request": "llm_engine:add_request",

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
 TOKENS, IS_EMBED, SURVIVES, GAP = "tofu_tokens", "tofu_is_embed", "tofu_survives", "tofu_gap"
+LARGEST_GRID_FIELD = 256
 BORROWED_SECTIONS = [0, 0, 0]
 
 
@@ -46,7 +47,7 @@ def positions_of(vllm_config: "VllmConfig") -> Positions:
 def position_count(model_config: "ModelConfig") -> int:
     """The rows of the rotary table that vLLM builds, which `max_model_len` can exceed."""
     config = model_config.hf_text_config
-    trained = config.max_position_embeddings
+    trained = getattr(config, "max_position_embeddings", model_config.max_model_len)
     rope = getattr(config, "rope_parameters", None) or {}
     original = rope.get("original_max_position_embeddings", trained)
     match rope.get("rope_type"):
@@ -95,9 +96,15 @@ def position_fields(
     item: MultiModalKwargsItem, tokens: Tensor, is_embed: Tensor, survives: Tensor, gap: int
 ) -> dict[str, MultiModalFieldElem]:
     """The unfused placeholder and the item's grid, in fields that prefix-cache hits keep."""
-    data = {key: elem.data for key, elem in item.items() if elem.field.keep_on_cpu}
+    data = {key: elem.data for key, elem in item.items() if _may_describe_grid(elem)}
     data |= {TOKENS: tokens, IS_EMBED: is_embed, SURVIVES: survives, GAP: torch.tensor(gap)}
     return {key: field(value, keep_on_cpu=True) for key, value in data.items()}
+
+
+def _may_describe_grid(elem: MultiModalFieldElem) -> bool:
+    """Not every model marks the fields that its positions are made from."""
+    is_small = isinstance(elem.data, Tensor) and elem.data.numel() <= LARGEST_GRID_FIELD
+    return elem.field.keep_on_cpu or is_small
 
 
 def gaps(items: Iterable[MultiModalKwargsItem | None]) -> int:

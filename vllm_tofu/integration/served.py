@@ -1,21 +1,26 @@
 """An API server's front end: it follows the core's status, and knows who waits for the encoder."""
 
 import asyncio
+import uuid
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from vllm_tofu.errors import TofuError
 from vllm_tofu.frontend.audit import Auditor
 from vllm_tofu.frontend.waiting import Place, WaitingRoom
 from vllm_tofu.integration.audits import AuditRequests
 from vllm_tofu.integration.front_end import FrontEnd
+from vllm_tofu.integration.prompts import PromptDict
+from vllm_tofu.integration.proof import ANSWER_TOKENS, Answer
 from vllm_tofu.integration.startup import switched_on
 from vllm_tofu.integration.state import State
 from vllm_tofu.integration.utility import Call, Frames, call, unpack
-from vllm_tofu.messages import Status
+from vllm_tofu.messages import Piece, Result, Status, Ticket
 
 if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -31,7 +36,7 @@ class ServedFrontEnd(FrontEnd):
         self._client, self._outputs = engine.engine_core, engine.output_processor
         self._first_status: asyncio.Task[None] | None = None
         self._background: set[asyncio.Task[object]] = set()
-        self.closing = False
+        self.closing = self.proof_begun = False
         self.audits = AuditRequests(engine)
         self.auditor = Auditor(self.audits)
         SERVED.set(self._outputs, self)
@@ -87,6 +92,34 @@ def start(
         front_end = ServedFrontEnd(engine)
         if engine.output_handler:  # Otherwise there is no loop yet, and the first request connects.
             front_end.connect()
+
+
+async def prove_first(original: Callable[..., Awaitable[object]], engine: "AsyncLLM") -> object:
+    """A server awaits this before it listens. So does each request, the proof's own among them."""
+    front_end = SERVED.get(engine.renderer)
+    if front_end and not front_end.proof_begun:
+        front_end.proof_begun = True
+        await front_end.connect()
+
+        async def answer(prompt: PromptDict) -> Answer:
+            return await front_end.audits.greedy(prompt, None)([], ANSWER_TOKENS)
+
+        try:
+            await front_end.prove(_ProofCourier(front_end), answer)
+        except TofuError as error:
+            raise SystemExit(f"tofu: {error}") from None
+    return await original(engine)
+
+
+@dataclass
+class _ProofCourier:
+    front_end: ServedFrontEnd
+
+    async def fetch(self, pieces: list[Piece], shortest: int) -> list[Result]:
+        engine, ticket = self.front_end.least_loaded_engine(), Ticket(uuid.uuid4().hex)
+        replies = [await self.front_end.call(engine, Call(submit=(ticket, p))) for p in pieces]
+        await self.front_end.call(engine, Call(release=ticket.name))
+        return [unpack(Result, reply) for reply in replies]
 
 
 def shutdown(

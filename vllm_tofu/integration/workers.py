@@ -15,13 +15,16 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
 
 from vllm_tofu.integration import patches, positions
+from vllm_tofu.integration.specimens import Specimens
 from vllm_tofu.integration.state import State
+from vllm_tofu.integration.survey import Survey
 from vllm_tofu.integration.tower import VllmTower
 from vllm_tofu.kernels.kernel import self_check
 from vllm_tofu.messages import Step, StepReport
 from vllm_tofu.methods.importance import Importance
 from vllm_tofu.models import adapter_for
 from vllm_tofu.models.base import Adapter
+from vllm_tofu.models.generic import Generic, Traits
 from vllm_tofu.profiles.fingerprint import fingerprint, sample_tensor
 from vllm_tofu.profiles.format import Profile
 from vllm_tofu.worker.encode import Encoder
@@ -41,6 +44,7 @@ Weights = Iterable[tuple[str, Tensor]]
 
 @dataclass
 class WorkerState:
+    adapter: Adapter
     weight_samples: list[bytes] = field(default_factory=list)
     while_loading: ExitStack = field(default_factory=ExitStack)
     stages: Stages | None = None
@@ -57,7 +61,7 @@ def step_tokens(vllm_config: "VllmConfig") -> int:
 
 
 def before_loading(worker: "Worker") -> None:
-    WORKER.set(worker, state := WorkerState())
+    WORKER.set(worker, state := WorkerState(adapter_for(worker.vllm_config.model_config)))
     model_class = get_model_cls(worker.vllm_config.model_config)
     if positions.is_borrowed(worker.vllm_config.model_config):
         positions.lend_mrope(model_class)
@@ -83,6 +87,20 @@ def loaded_weights(worker: "Worker") -> str | None:
     return fingerprint(state.weight_samples)
 
 
+def survey(worker: "Worker") -> Traits | None:
+    adapter = WORKER.of(worker).adapter
+    if not (isinstance(adapter, Generic) and get_pp_group().is_first_rank):
+        return None
+    processor = MULTIMODAL_REGISTRY.create_processor(worker.vllm_config.model_config)
+    return Survey(_tower(worker), adapter, Specimens(processor)).run()
+
+
+def _tower(worker: "Worker") -> VllmTower:
+    device, adapter = torch.device(worker.device), WORKER.of(worker).adapter
+    compiled = worker.vllm_config.compilation_config.compile_mm_encoder
+    return VllmTower(worker.get_model(), device, adapter, compiled=compiled)
+
+
 def start(worker: "Worker", profile: Profile | None, max_series_tokens: int | None) -> int:
     """Returns the tokens of the longest series that this worker has room for."""
     state, config, model = WORKER.of(worker), worker.vllm_config, worker.get_model()
@@ -93,7 +111,7 @@ def start(worker: "Worker", profile: Profile | None, max_series_tokens: int | No
 
     # The encoder is sharded over the first stage's ranks, and one of them can reduce for all.
     if get_pp_group().is_first_rank:
-        device, adapter = torch.device(worker.device), adapter_for(config.model_config)
+        device, adapter = torch.device(worker.device), state.adapter
         use(worker, profile)
         if reduces := get_tp_group().is_first_rank:
             self_check(device, config.model_config.dtype)
@@ -111,13 +129,11 @@ def start(worker: "Worker", profile: Profile | None, max_series_tokens: int | No
 def use(worker: "Worker", profile: Profile | None, store: TensorStore | None = None) -> None:
     """`calibrate` calls this again, between requests, for each profile that it tries."""
     if get_pp_group().is_first_rank:
-        device, adapter = torch.device(worker.device), adapter_for(worker.vllm_config.model_config)
-        compiled = worker.vllm_config.compilation_config.compile_mm_encoder
-        tower = VllmTower(worker.get_model(), device, adapter, compiled=compiled)
-        WORKER.of(worker).stages = Stages(
-            Encoder(tower, adapter, profile.skipping if profile else None, store),
-            Importance(profile.method, device) if profile else None,
-            device,
+        state, tower = WORKER.of(worker), _tower(worker)
+        state.stages = Stages(
+            Encoder(tower, state.adapter, profile.skipping if profile else None, store),
+            Importance(profile.method, tower.device) if profile else None,
+            tower.device,
             step_tokens(worker.vllm_config),
             reduces=get_tp_group().is_first_rank,
         )

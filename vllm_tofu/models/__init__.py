@@ -1,9 +1,9 @@
-"""One small adapter for each family of models."""
+"""A generic default, and a small adapter for each family about which more is known."""
 
 from typing import TYPE_CHECKING
 
-from vllm_tofu.errors import TofuError
 from vllm_tofu.models.base import Adapter
+from vllm_tofu.models.generic import Generic
 from vllm_tofu.models.idefics3 import Idefics3
 from vllm_tofu.models.internvl import InternVL
 from vllm_tofu.models.llava import Llava
@@ -27,8 +27,4 @@ ADAPTERS: tuple[type[Adapter], ...] = (
 
 def adapter_for(model_config: "ModelConfig") -> Adapter:
     known = {name: adapter for adapter in ADAPTERS for name in adapter.architectures}
-    if model_config.architecture not in known:
-        raise TofuError(
-            f"{model_config.architecture} is not supported; these are: {', '.join(sorted(known))}"
-        )
-    return known[model_config.architecture](model_config)
+    return known.get(model_config.architecture, Generic)(model_config)

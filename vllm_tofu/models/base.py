@@ -28,10 +28,10 @@ class Resized(NamedTuple):
 
 
 class Adapter:
-    architectures: ClassVar[tuple[str, ...]]
-    modalities: ClassVar[tuple[str, ...]] = ("image", "video")
+    architectures: ClassVar[tuple[str, ...]] = ()
+    modalities: tuple[str, ...] = ("image", "video")
     """What is fused. Any other modality passes through."""
-    tile_encoders: ClassVar[tuple[str, ...]] = ()
+    tile_encoders: tuple[str, ...] = ()
     """Where the model may have a module that maps tiles to features, each from its own alone."""
 
     def __init__(self, model_config: "ModelConfig") -> None:
@@ -56,7 +56,7 @@ class Adapter:
         return None
 
     def tiles(self, item: Item) -> list[Tile]:
-        """What the encoder sees of an item that has pixels, in its order."""
+        """What the encoder sees of an item that has pixels, in its order. Empty if unknown."""
         raise NotImplementedError
 
     def mosaic_columns(self, image: Resized) -> int | None:

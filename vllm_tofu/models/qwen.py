@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: every row is visual, and has an M-RoPE position."""
+"""Qwen2-VL to Qwen3.5: every row is visual, and has an M-RoPE position."""
 
 from typing import ClassVar
 
@@ -48,7 +48,12 @@ class Qwen2VL(Adapter):
 
 
 class Qwen3VL(Qwen2VL):
-    architectures = ("Qwen3VLForConditionalGeneration",)
+    architectures = (
+        "Qwen3VLForConditionalGeneration",
+        "Qwen3VLMoeForConditionalGeneration",
+        "Qwen3_5ForConditionalGeneration",
+        "Qwen3_5MoeForConditionalGeneration",
+    )
 
     @property
     def compared_columns(self) -> int:
@@ -57,7 +62,9 @@ class Qwen3VL(Qwen2VL):
 
     @property
     def row_width(self) -> int:
-        levels = len(self.model_config.hf_config.vision_config.deepstack_visual_indexes)
+        levels = len(
+            getattr(self.model_config.hf_config.vision_config, "deepstack_visual_indexes", ())
+        )
         return self.compared_columns * (1 + levels)
 
     def positions_taken(self, item: Item) -> int:

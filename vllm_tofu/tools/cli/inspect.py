@@ -39,8 +39,10 @@ def run(args: argparse.Namespace) -> None:
         prompt = engine.render([message])
         tracked = bar.track(settings.items(), description="Fusing")
         images = inspect(engine, prompt, [path.name for path in args.images], tracked)
-    draw(images, args.output)
     for image in images:
         for text, result in image.results.items():
             print(f"{image.name}, {text}: {summary(result)}")
+    if not all(image.tiles for image in images):
+        raise TofuError("no picture: which pixels this model's tokens stand for is not known")
+    draw(images, args.output)
     print(f"See {args.output}")

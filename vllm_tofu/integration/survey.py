@@ -1,0 +1,177 @@
+"""Finds out in a worker, with test pictures, what the encoder of an unknown model does."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import get_args
+
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor, nn
+from torch.nn.functional import adaptive_avg_pool2d, normalize
+
+from vllm_tofu.errors import TofuError
+from vllm_tofu.integration.specimens import LARGE, SMALL, Specimens, picture
+from vllm_tofu.models.generic import VISUAL, Generic, Geometry, Traits
+from vllm_tofu.models.item import Item
+from vllm_tofu.worker.encode import Tower, encoding_only
+from vllm_tofu.worker.replacing import replacing
+
+logger = logging.getLogger("vllm.tofu")
+
+UNCHANGED = 0.02
+"""Of a row's length: more than rounding, and far less than another picture does."""
+CONSTANT = 1e-4
+"""The same, where both passes have one shape, and so round alike."""
+SPOT = (0.62, 0.12, 0.88, 0.38)
+"""Left, top, right and bottom. It is off both diagonals' middles, so a transposition shows."""
+
+
+class Survey:
+    def __init__(self, tower: Tower, adapter: Generic, specimens: Specimens) -> None:
+        self._tower, self._adapter, self._specimens = tower, adapter, specimens
+        self._findings: list[str] = []
+
+    @torch.inference_mode()
+    def run(self) -> Traits:
+        """Leaves the adapter with what was found. A modality that fails is left out."""
+        allowed = self._specimens.processor.info.allowed_mm_limits
+        pairs: dict[str, list[tuple[Item, Tensor]]] = {}
+        for modality in (name for name in VISUAL if allowed.get(name)):
+            with self._trying(f"{modality} is not fused"):
+                size = SMALL if modality == "video" else LARGE
+                pairs[modality] = [self._encode(modality, picture(size, seed)) for seed in (0, 1)]
+        traits = Traits()
+        if pairs:
+            (first, rows), _ = next(iter(pairs.values()))
+            traits = Traits(tuple(pairs), rows.shape[1])
+            self._find_layout([(a, b) for (_, a), (_, b) in pairs.values()])
+            traits = replace(traits, geometry=self._geometry(traits, first, rows))
+            traits = replace(traits, tile_encoder=self._tile_encoder(pairs))
+        self._adapter.learn(traits := replace(traits, findings=tuple(self._findings)))
+        return traits
+
+    @contextmanager
+    def _trying(self, otherwise: str) -> Iterator[None]:
+        """Unknown code can fail in any way, and that only means that nothing is confirmed."""
+        try:
+            yield
+        except Exception as error:
+            logger.debug("tofu: %s", otherwise, exc_info=error)
+            self._findings.append(f"{otherwise}: {str(error) or type(error).__name__:.200}")
+
+    def _item(self, modality: str, shown: Image.Image) -> Item:
+        slots = self._specimens.render(modality, shown).slots
+        if len(slots) != 1:
+            raise TofuError("it does not become one run of rows in the prompt")
+        return slots[0].item
+
+    def _encode(self, modality: str, shown: Image.Image) -> tuple[Item, Tensor]:
+        item = self._item(modality, shown)
+        (rows,) = self._tower.embed([item])
+        if rows.ndim != 2 or len(rows) != item.tokens:
+            raise TofuError(f"it has {item.tokens} placeholders, and rows of {tuple(rows.shape)}")
+        return item, rows.float()
+
+    def _find_layout(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        """Newlines and separators are the rows that do not depend on the picture."""
+        constant = torch.cat([a[_change(a, b) < CONSTANT] for a, b in pairs])
+        if len(constant):
+            self._adapter.layout_rows = normalize(constant.unique(dim=0))
+        self._findings.append(f"{'some' if len(constant) else 'no'} rows are layout")
+
+    def _geometry(self, traits: Traits, item: Item, rows: Tensor) -> Geometry | None:
+        """The one under which a spot changes the rows that stand for its pixels."""
+        shown = picture(LARGE, 0)
+        left, top, right, bottom = (round(at * LARGE[n % 2]) for n, at in enumerate(SPOT))
+        shown.paste(ImageOps.invert(shown.crop((left, top, right, bottom))), (left, top))
+        spotted, spotted_rows = self._encode(item.modality, shown)
+        by_change = _change(rows, spotted_rows).argsort(descending=True).cpu()
+        for geometry in get_args(Geometry):
+            self._adapter.learn(replace(traits, geometry=geometry))
+            try:
+                expected = self._rows_that_differ(item, spotted)
+            except (AttributeError, KeyError, RuntimeError, ValueError):  # Its fields are others.
+                continue
+            most = by_change[: len(expected) // 2]
+            if 0 < len(most) < item.tokens / 6 and torch.isin(most, expected).float().mean() > 0.6:
+                return geometry
+        self._findings.append("which pixels a row stands for is unknown, so none are skipped")
+        return None
+
+    def _rows_that_differ(self, item: Item, other: Item) -> Tensor:
+        rows = [torch.arange(0)]
+        for a, b in zip(self._adapter.tiles(item), self._adapter.tiles(other), strict=True):
+            height, width = a.grid.shape
+            change = (a.pixels.float() - b.pixels.float()).abs()
+            cells = adaptive_avg_pool2d(change, (height, width)).mean(0)
+            rows.append(a.grid[cells > 0.05 * (a.pixels.max().float() - a.pixels.min().float())])
+        return torch.cat(rows)
+
+    def _tile_encoder(self, pairs: dict[str, list[tuple[Item, Tensor]]]) -> str | None:
+        with self._trying("pictures are encoded whole"):
+            names = set()
+            for modality, ((large, rows), _) in pairs.items():
+                small, small_rows = self._encode(modality, picture(SMALL, 1))
+                names.add(self._independent([large, small], torch.cat([rows, small_rows])))
+            (name,) = names
+            self._findings.append(f"{name} encodes tiles independently")
+            return name
+        return None
+
+    def _independent(self, items: list[Item], rows: Tensor) -> str:
+        """The module that can leave out the first and last tile, and change no other's rows."""
+        pixels = [item.pixels for item in items if item.pixels is not None and item.pixels.ndim > 2]
+        shapes = {tuple(part.shape[-3:]) for part in pixels}
+        if len(pixels) < len(items) or len(shapes) != 1 or (shape := shapes.pop())[0] != 3:
+            raise TofuError("they are not tiles of one size")
+        counts = [part.shape[:-3].numel() for part in pixels]
+        each = len(rows) // sum(counts)
+        if [count * each for count in counts] != [item.tokens for item in items]:
+            raise TofuError("their tiles do not have equally many rows")
+        name = self._module_for_tiles(items[-1], shape)
+        for skipped in 0, sum(counts) - 1:
+            sources = [None if n == skipped else n for n in range(sum(counts))]
+            with encoding_only(self._tower.model.get_submodule(name), sources, {}):
+                found = torch.cat(self._tower.embed(items)).float()
+            changed = (_change(rows, found) > UNCHANGED).view(-1, each).any(1)
+            if changed.nonzero().flatten().tolist() != [skipped]:
+                raise TofuError("one tile changes another's rows")
+        return name
+
+    def _module_for_tiles(self, item: Item, shape: tuple[int, ...]) -> str:
+        """The outermost that maps [T, 3, h, w] pixels, and nothing else, to [T, ...] features."""
+        model, names = self._tower.model, []
+
+        def noting(
+            name: str, forward: Callable[..., object], *args: object, **kwargs: object
+        ) -> object:
+            output = forward(*args, **kwargs)
+            given = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+            fits = len(given) == 1 and given[0].shape[1:] == shape
+            if fits and isinstance(output, Tensor) and len(output) == len(given[0]):
+                names.append(name)
+            return output
+
+        # Modules that vLLM can compile call no hooks.
+        with ExitStack() as stack:
+            for name, module in model.named_modules():
+                if name and name.count(".") < 2 and _has_layers(module):
+                    noted = partial(noting, name, module.forward)
+                    stack.enter_context(replacing(module, "forward", noted))
+            self._tower.embed([item])
+        if not names:
+            raise TofuError("no module takes the tiles alone")
+        return names[-1]
+
+
+def _has_layers(module: nn.Module) -> bool:
+    """Leaving a tile out of the patch embedding alone would save nothing."""
+    return any(isinstance(part, nn.ModuleList) for part in module.modules())
+
+
+def _change(rows: Tensor, others: Tensor) -> Tensor:
+    """[M], as a share of the rows' usual length."""
+    return (rows - others).norm(dim=1) / rows.norm(dim=1).median()
