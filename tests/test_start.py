@@ -84,7 +84,7 @@ def test_settings_without_the_plugin_are_not_ignored(parse):
         (["--runner", "pooling"], "--runner generate"),
         (["--compilation-config.cudagraph_mm_encoder", "true"], "cudagraph_mm_encoder"),
         (["--distributed-executor-backend", "external_launcher"], "external_launcher"),
-        (["--hf-overrides.architectures+", "H2OVLChatModel"], "H2OVLChatModel is not supported"),
+        (["--hf-overrides.is_encoder_decoder", "true"], "cross-attention"),
     ],
 )
 def test_refused_in_one_line(parse, flags, cause):

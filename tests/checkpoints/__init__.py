@@ -10,7 +10,7 @@ from filelock import FileLock
 
 SOURCES = Path(__file__).parent
 CACHE = SOURCES.parents[1] / ".checkpoint_cache"
-SHARED_SOURCES = ("text.py", "weights.py")
+SHARED_SOURCES = ("text.py", "weights.py", "generic.py")
 
 # Name -> the module of this package and its function that writes the checkpoint into a folder.
 GENERATORS = {
@@ -43,6 +43,11 @@ GENERATORS = {
     "kimi-k2.5": ("generic", "kimi_k25"),
     "paddleocr-vl": ("generic", "paddleocr_vl"),
     "deepseek-ocr": ("generic", "deepseek_ocr"),
+    "aria": ("unforeseen", "aria"),
+    "glm-ocr": ("unforeseen", "glm_ocr"),
+    "blip2": ("unforeseen", "blip2"),
+    "lfm2-vl": ("unforeseen", "lfm2_vl"),
+    "cohere2-vision": ("unforeseen", "cohere2_vision"),
 }
 
 

@@ -126,7 +126,7 @@ def llama4(folder: Path) -> None:
     )
 
 
-def glm4v(folder: Path) -> None:
+def glm4v(folder: Path, model_class=hf.Glm4vForConditionalGeneration, save=save) -> None:
     tokens = {
         f"{kind}{part}_token_id": f"<|{marker}{kind}|>"
         for kind in ("image", "video")
@@ -143,7 +143,7 @@ def glm4v(folder: Path) -> None:
     rope = ROPE | {"mrope_section": [2, 3, 3], "partial_rotary_factor": 0.5}
     save(
         folder,
-        hf.Glm4vForConditionalGeneration,
+        model_class,
         text_config=text.LANGUAGE_MODEL | {"rope_parameters": rope},
         vision_config={"depth": 2, "num_heads": 2, "hidden_size": 64, "image_size": 112}
         | {"intermediate_size": 128, "out_hidden_size": WIDTH},

@@ -9,8 +9,8 @@ from tests.evaluation.logs import SCHEMA, chat_body, responses_body
 from tests.evaluation.runs import Workspace, read_lines
 from tests.server import PICTURES
 from vllm_tofu.measure.client import connect, data_url
+from vllm_tofu.measure.reading import StockAnswer
 from vllm_tofu.measure.responses import as_chat
-from vllm_tofu.tools.evaluation.reading import StockAnswer
 
 pytestmark = pytest.mark.serving
 CACHE_HITS = ["tofu_cache_hits_total", "vllm:prefix_cache_hits_total", "vllm:mm_cache_hits_total"]

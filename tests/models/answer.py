@@ -1,6 +1,6 @@
 """A greedy answer, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 QUESTION = "What?"
 STEPS, TOP = 4, 5
@@ -26,6 +26,11 @@ class Answer:
             output.num_cached_tokens,
             getattr(output, "tofu", None),
         )
+
+    def shared_with(self, other):
+        """Up to the step at which the two part."""
+        steps = next((n for n in range(STEPS) if self.tokens[n] != other.tokens[n]), STEPS) + 1
+        return replace(self, logprobs=self.logprobs[: steps * TOP])
 
     def distance(self, other):
         """The largest difference in a log-probability."""

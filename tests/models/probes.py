@@ -16,13 +16,15 @@ from tests.models.engine import conversation, greedy, results_of
 from tests.models.media import frames
 from tests.models.oracle import answer_from, encode, stock_prompt, stock_rows, transformers_model
 from tests.server import PICTURES
+from vllm_tofu.integration import carrier
+from vllm_tofu.integration.llm_engine import OFFLINE
 from vllm_tofu.integration.offline import Offline
 from vllm_tofu.measure.inputs import load_queries
 from vllm_tofu.profiles.format import Costs
 from vllm_tofu.tools.calibration.calibrate import Calibrator
 from vllm_tofu.tools.calibration.split import group_by_image
 
-STEMS = ("patch_embedding", "patch_embeddings.projection", "patch_embed.proj")
+STEMS = ("patch_embedding", "patch_embeddings.projection", "patch_embed", "patch_embedder")
 COSTS = Costs(encoder=1, language_model=1)
 
 
@@ -46,6 +48,30 @@ def traits(engine):
     return adapter_of(engine).traits
 
 
+def prove_with(engine, fault):
+    """The findings of the proof at start, on a model that gets wrong rows or is moved by gaps."""
+    front_end, model = OFFLINE.of(engine.llm.renderer), engine.model
+    embed, forward = model.embed_multimodal, model.forward
+
+    def reversed_rows(**inputs):
+        return [rows.flip(0) if carrier.ROWS in inputs else rows for rows in embed(**inputs)]
+
+    def squared(positions, **inputs):
+        return forward(positions=positions**2 // 64, **inputs)
+
+    faults = {"rows": {"embed_multimodal": reversed_rows}, "positions": {"forward": squared}}
+    before = front_end.adapter.traits, front_end.pipeline.positions
+    engine.forget()
+    try:
+        with patch.multiple(model, **faults[fault]):
+            front_end.prove_now(engine.llm.llm_engine)
+        return front_end.adapter.traits.findings
+    finally:
+        front_end.adapter.learn(before[0])
+        front_end.pipeline.positions = before[1]
+        engine.forget()
+
+
 def kv_saved(engine, media, question, tau):
     offline = Offline(engine.llm)
     report = offline.reduce(offline.render(conversation(media, question)), tau=tau).report
@@ -53,7 +79,7 @@ def kv_saved(engine, media, question, tau):
 
 
 def bidirectional_ranges(engine, media, tau):
-    """What vLLM's GPU runner would pass to attention, which a CPU's ignores, and the rows' places."""
+    """What a GPU's attention would be given, which a CPU's ignores, and the rows' places."""
     from vllm.v1.worker.gpu.attn_utils import compute_mm_prefix_ranges
 
     assert engine.llm.llm_engine.model_config.is_mm_prefix_lm

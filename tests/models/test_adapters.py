@@ -4,7 +4,6 @@ import pytest
 
 from tests.checkpoints import GENERATORS
 from tests.models.families import FAMILIES
-from vllm_tofu.errors import TofuError
 from vllm_tofu.models import adapter_for
 
 
@@ -28,9 +27,8 @@ def test_the_papers_rule_is_for_the_two_models_where_it_held(model, holds):
     assert adapter_for(config).paper_rule_holds is holds
 
 
-def test_an_unknown_architecture_is_refused_by_name():
-    with pytest.raises(TofuError, match=r"Gemma3ForConditionalGeneration is not .*InternVLChatM"):
-        adapter_for(SimpleNamespace(architecture="Gemma3ForConditionalGeneration"))
+def test_an_unknown_architecture_fuses_nothing_until_it_is_confirmed():
+    assert adapter_for(SimpleNamespace(architecture="Unheard")).modalities == ()
 
 
 def test_every_checkpoint_has_a_row_in_the_matrix():

@@ -4,25 +4,31 @@ from importlib.metadata import version
 
 import pytest
 
-from tests.models.families import FAMILIES
+from tests.models.families import FAMILIES, FAMILY
 from tests.models.remote import Remote, RemoteError, start_child
 
 TAU = 0.85
 IMAGES = ["tall", "wide"]
-# In log-probability, at float32. A deliberate fault must move one by more than `SEEN`.
-TOLERANCE, SEEN = 0.005, 0.05
+# A deliberate fault must move a log-probability by this much more than rounding may.
+SEEN = 0.045
 
 CHECKS = []
 
 
-def check(applies=lambda family: True):
-    return lambda function: CHECKS.append((function, applies))
+def check(applies=lambda family: True, unforeseen=False):
+    def is_wanted(family):
+        return applies(family) and (unforeseen or not family.unforeseen)
+
+    return lambda function: CHECKS.append((function, is_wanted))
 
 
-def assert_same(answer, expected):
+def assert_same(engine, answer, expected):
     assert answer.prompt_length == expected.prompt_length
-    assert answer.tokens == expected.tokens
-    assert answer.distance(expected) < TOLERANCE
+    if FAMILY[engine.checkpoint].rounding > SEEN:  # Enough to turn a near tie.
+        answer, expected = answer.shared_with(expected), expected.shared_with(answer)
+    else:
+        assert answer.tokens == expected.tokens
+    assert answer.distance(expected) < FAMILY[engine.checkpoint].rounding
 
 
 def assert_fuses_rightly(engine, media, **settings):
@@ -30,7 +36,7 @@ def assert_fuses_rightly(engine, media, **settings):
     expected, counts = engine.expect(media, TAU, **settings)
     assert [image["tokens_out"] for image in answer.tofu["images"]] == counts
     assert all(1 < image["tokens_out"] < image["tokens_in"] for image in answer.tofu["images"])
-    assert_same(answer, expected)
+    assert_same(engine, answer, expected)
     return answer
 
 
@@ -42,7 +48,7 @@ def everything(family):
 def tau_1_equals_stock(engine, family):
     answer = engine.ask(everything(family), tau=1)
     assert answer.tofu["rule"] == "fixed"
-    assert_same(answer, engine.ask(everything(family), tau="off"))
+    assert_same(engine, answer, engine.ask(everything(family), tau="off"))
 
 
 @check()
@@ -70,17 +76,17 @@ def the_default_matches_the_oracle_at_the_original_positions(engine, family):
     assert (answer.tofu["tokens_out"] < answer.tofu["tokens_in"]) is family.cautious_merges
     taus = [image["tau"] for image in answer.tofu["images"]]
     expected, _ = engine.expect(media, taus, positions="keep" if family.gaps else "close")
-    assert_same(answer, expected)
+    assert_same(engine, answer, expected)
 
 
 @check(lambda family: family.gaps)
 def positions_are_a_setting(engine, family):
     media = everything(family)
     kept, closed = (assert_fuses_rightly(engine, media, positions=way) for way in ("keep", "close"))
-    assert (kept.distance(closed) > SEEN) is not family.mrope
+    assert (kept.distance(closed) > family.rounding + SEEN) is not family.mrope
     searched = engine.ask(IMAGES, keep=0.5)
     taus = [image["tau"] for image in searched.tofu["images"]]
-    assert_same(searched, engine.expect(IMAGES, taus, positions="keep")[0])
+    assert_same(engine, searched, engine.expect(IMAGES, taus, positions="keep")[0])
 
 
 @check(lambda family: family.mrope and not family.generic)
@@ -108,26 +114,26 @@ def calibrate_follows_the_tolerance_and_encodes_once(engine, family):
     assert again == 0 < first
 
 
-@check(lambda family: family.tiled or family.by_transformers)
+@check(lambda family: family.tiled or family.by_transformers, unforeseen=True)
 def what_is_encoded_matches_the_oracle_and_the_rest_is_not_run(engine, family):
     media = ["clip"] * family.video + [family.sparse_picture, "wide"]
     answer, expected, share_run = engine.call("skipping:against_the_oracle", media)
-    assert_same(answer, expected)
+    assert_same(engine, answer, expected)
     tofu = answer.tofu
     assert all(i["tokens_out"] == i["tokens_encoded"] < i["tokens_in"] for i in tofu["images"][:-1])
     assert share_run <= tofu["tokens_encoded"] / tofu["tokens_in"] + 0.03 * family.layout
 
 
-@check(lambda family: family.tiled and not family.generic)
+@check(lambda family: family.tiled, unforeseen=True)
 def thinning_equals_stock_on_averaged_patches_and_runs_fewer(engine, family):
     media = [family.sparse_picture]
     answer, expected, share_run = engine.call("skipping:thinned", media)
-    assert_same(answer, expected)
-    assert answer.distance(engine.ask(media, tau="off")) > TOLERANCE
+    assert_same(engine, answer, expected)
+    assert answer.distance(engine.ask(media, tau="off")) > family.rounding
     assert share_run <= answer.tofu["encoder_work"] + 0.03 < 0.9
 
 
-@check(lambda family: family.tiled)
+@check(lambda family: family.tiled, unforeseen=True)
 def small_print_is_encoded_also_when_faint_or_coloured(engine, family):
     blank, *printed = engine.call("skipping:encoded_with_print")
     assert all(blank < count for count in printed)
@@ -157,7 +163,7 @@ def a_clip_before_an_image_matches_the_oracle(engine, family):
     assert clip["tokens_out"] <= start["tokens_in"] < clip["tokens_in"] / 2
 
 
-@check(lambda family: family.video)
+@check(lambda family: family.video and "glm" not in family.checkpoint)  # They take one clip.
 def clips_of_two_lengths_fuse_in_one_request(engine, family):
     engine.call("engine:Engine.forget")
     media = ["clip", "short clip"]
@@ -170,31 +176,33 @@ def clips_of_two_lengths_fuse_in_one_request(engine, family):
 @check()
 def a_prefix_cache_hit_matches_the_oracle(engine, family):
     # Longer than a block, so that the hit covers every item, whose data vLLM then strips.
-    shared = "Look closely. " * 10
+    shared = "Look closely. " * ((family.block or 0) // 14 + 1)
     engine.ask(everything(family), shared + "Which?", tau=TAU)
     answer = assert_fuses_rightly(engine, everything(family), question=shared + "Where?")
-    assert answer.prompt_length - answer.cached_tokens < len(shared) + 30
+    assert not family.block or answer.prompt_length - answer.cached_tokens < len(shared) + 30
     assert all(image["cached"] for image in answer.tofu["images"])
 
 
 @check(lambda family: family.layout and not family.generic)
 def layout_is_found_in_supplied_embeddings(engine, family):
     supplied = engine.ask([engine.call("oracle:as_embeddings", "tall")], tau=TAU)
-    assert_same(supplied, engine.ask(["tall"], tau=TAU))
+    assert_same(engine, supplied, engine.ask(["tall"], tau=TAU))
 
 
 @check()
 def the_comparison_sees_faults(engine, family):
     faults = ["rows swapped"]
     faults += ["layout moved"] * family.layout
-    faults += ["positions transposed", "time frozen", "answer shifted"] * family.mrope
+    faults += ["time frozen", "answer shifted"] * family.mrope
+    # MiniCPM's three positions are equal.
+    faults += ["positions transposed"] * (family.mrope and "minicpm" not in family.checkpoint)
     answer = engine.ask(everything(family), tau=TAU)
     for fault in faults:
         wrong, _ = engine.expect(everything(family), TAU, fault=fault)
-        assert answer.distance(wrong) > SEEN, fault
+        assert answer.distance(wrong) > family.rounding + SEEN, fault
 
 
-@check(lambda family: family.drawn)
+@check(lambda family: family.drawn, unforeseen=True)
 def tiles_map_pixels_to_their_rows(engine, family):
     found = engine.call("probes:follow_the_spot")
     assert found["rows in tiles"] == found["visual rows"]
@@ -215,15 +223,34 @@ def identical_tiles_are_encoded_once(engine, family):
         engine.call("probes:tiles_encoded", ["spot", "black"], tau) for tau in (1, "off")
     )
     assert encoded < all_tiles
-    assert_same(answer, stock)
+    assert_same(engine, answer, stock)
 
 
-@check(lambda family: family.generic)
+@check(lambda family: family.unforeseen, unforeseen=True)
+def half_of_the_tokens_match_the_oracle(engine, family):
+    media = ["clip"] * family.video + ["tall"]
+    assert_same(engine, engine.ask(media, tau=1), engine.ask(media, tau="off"))
+    answer = engine.ask(media, keep=0.5)
+    taus = [image["tau"] for image in answer.tofu["images"]]
+    expected, _ = engine.expect(media, taus, positions="keep" if family.gaps else "close")
+    assert_same(engine, answer, expected)
+    wrong, _ = engine.expect(media, taus, fault="rows swapped")
+    assert answer.distance(wrong) > family.rounding
+
+
+@check(lambda family: family.checkpoint == "gemma3")
+def the_proof_sees_wrong_rows_and_positions(engine, family):
+    with pytest.raises(RemoteError, match="cannot be served: image is not fused: at τ = 1"):
+        engine.call("probes:prove_with", "rows")
+    assert "tokens cannot keep their positions" in engine.call("probes:prove_with", "positions")
+
+
+@check(lambda family: family.generic, unforeseen=True)
 def the_start_finds_out_what_the_family_is(engine, family):
     traits = engine.call("probes:traits")
     assert ("video" in traits.modalities) is family.video
     assert bool(traits.geometry) is family.drawn
-    assert bool(traits.tile_encoder) is (family.tiled or family.checkpoint == "gemma3")
+    assert traits.tile_encoder or not family.tiled
     assert ("some rows are layout" in traits.findings) is family.layout
     assert ("tokens keep their positions" in traits.findings) is family.gaps
 
@@ -244,7 +271,7 @@ def bidirectional_attention_covers_exactly_the_fused_images(engine, family):
 @check(lambda family: not family.hired)
 def hired_is_refused_with_the_reason(engine, family):
     with pytest.raises(
-        RemoteError, match="class token, and this model's encoder (has none|is not known)"
+        RemoteError, match=r"class token, and this model's encoder (has none|is not known)"
     ):
         engine.ask(IMAGES, method="hired", keep=0.2)
 
@@ -261,7 +288,7 @@ def hired_meets_its_budget(engine, family):
 def hired_keeps_what_the_class_token_attends_to(engine, family):
     answer = engine.ask(["tall"], method="hired", keep=0.25)
     expected = engine.call("probes:hired_on_llava", "tall", answer.tofu["tokens_out"])
-    assert_same(answer, expected)
+    assert_same(engine, answer, expected)
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""A worker extension that watches InternVL's encoder, and makes it slow or faulty on request."""
+"""Worker extensions that watch a model, and make it slow or faulty on request."""
 
 import json
 import os
@@ -6,8 +6,12 @@ import time
 
 import torch
 
+from vllm_tofu.integration.carrier import ROWS
+
 
 class Faults:
+    """For InternVL's encoder."""
+
     def misbehave(self, fault="none", delay="0"):
         model = self.get_model()
         vars(model).pop("extract_feature", None)
@@ -43,3 +47,22 @@ class Faults:
 
     def tiles(self):
         return str(self.tiles_encoded)
+
+
+class WrongTrips:
+    """Spoils the second trip of any model, in one way at a time."""
+
+    def spoil(self, fault):
+        model = self.get_model()
+        names = "embed_multimodal", "get_mrope_input_positions"
+        sound = vars(self).setdefault("sound", {name: getattr(model, name) for name in names})
+        embed, place = sound.values()
+
+        def reversed_rows(**inputs):
+            return [rows.flip(0) if ROWS in inputs else rows for rows in embed(**inputs)]
+
+        def gaps_forgotten_in_decoding(*args, **kwargs):
+            return place(*args, **kwargs)[0], 0
+
+        model.embed_multimodal = reversed_rows if fault == "rows" else embed
+        model.get_mrope_input_positions = gaps_forgotten_in_decoding if fault == "gaps" else place

@@ -10,7 +10,7 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from vllm_tofu.frontend.audit import Greedy
 from vllm_tofu.integration.prompts import PromptDict
-from vllm_tofu.measure.divergence import Likeliest
+from vllm_tofu.measure.divergence import Steps
 
 if TYPE_CHECKING:
     from vllm import CompletionOutput
@@ -32,7 +32,7 @@ def greedy_params(model: "ModelConfig", length: int) -> SamplingParams:
     )
 
 
-def steps_of(answer: "CompletionOutput") -> list[tuple[int, Likeliest]]:
+def steps_of(answer: "CompletionOutput") -> Steps:
     steps = [{token: entry.logprob for token, entry in step.items()} for step in answer.logprobs]
     return list(zip(answer.token_ids, steps, strict=True))
 
@@ -48,7 +48,7 @@ class AuditRequests:
     def greedy(self, prompt: PromptDict, lora: object) -> Greedy:
         """The prompt keeps its `cache_salt`. Nothing is turned into text."""
 
-        async def continued(start: list[int], length: int) -> list[tuple[int, Likeliest]]:
+        async def continued(start: list[int], length: int) -> Steps:
             params = greedy_params(self.engine.model_config, length)
             longer = prompt | {"prompt_token_ids": prompt["prompt_token_ids"] + start}
             longer.pop("arrival_time", None)

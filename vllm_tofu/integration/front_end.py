@@ -24,10 +24,11 @@ from vllm_tofu.frontend.rules import Rules
 from vllm_tofu.integration.identity import MediaNames
 from vllm_tofu.integration.positions import gaps, positions_of
 from vllm_tofu.integration.prompts import PromptDict, RenderedPrompt
-from vllm_tofu.integration.proof import Answer, Proof
+from vllm_tofu.integration.proof import Proof
 from vllm_tofu.integration.specimens import Specimens
 from vllm_tofu.integration.startup import config_of
 from vllm_tofu.integration.state import State
+from vllm_tofu.measure.divergence import Steps
 from vllm_tofu.messages import Status
 from vllm_tofu.models import adapter_for
 from vllm_tofu.models.generic import Generic
@@ -67,7 +68,7 @@ class FrontEnd:
         self.pipeline.set_epoch(status.epoch)
 
     async def prove(
-        self, courier: Courier, answer: Callable[[PromptDict], Awaitable[Answer]]
+        self, courier: Courier, answer: Callable[[PromptDict], Awaitable[Steps]]
     ) -> None:
         """Raises if this is an unknown model that cannot be served."""
         if isinstance(self.adapter, Generic):

@@ -13,11 +13,12 @@ from vllm_tofu.frontend.positions import AnswerLength
 from vllm_tofu.integration.audits import greedy_params, steps_of
 from vllm_tofu.integration.front_end import FrontEnd, as_vllm_errors, outcome_of
 from vllm_tofu.integration.prompts import PromptDict, RenderedPrompt
-from vllm_tofu.integration.proof import ANSWER_TOKENS, Answer
+from vllm_tofu.integration.proof import ANSWER_TOKENS
 from vllm_tofu.integration.startup import switched_on
 from vllm_tofu.integration.state import State
 from vllm_tofu.integration.utility import Call, call_blocking, unpack
 from vllm_tofu.kernels.steps import finish
+from vllm_tofu.measure.divergence import Steps
 from vllm_tofu.messages import Piece, Result, Status, Ticket
 
 if TYPE_CHECKING:
@@ -32,14 +33,18 @@ class OfflineFrontEnd(FrontEnd):
         self.reports: dict[str, dict[str, object]] = {}
         """By the id of each unfinished request."""
         self.refresh()
+        self.prove_now(engine)
 
-        async def answer(prompt: PromptDict) -> Answer:
+    def prove_now(self, engine: "LLMEngine") -> None:
+        async def answer(prompt: PromptDict) -> Steps:
             params = greedy_params(engine.model_config, ANSWER_TOKENS)
             return steps_of(answer_now(engine, prompt, params))
 
-        self.is_proven = False
-        finish(self.prove(_Courier(self, None), answer).__await__())
-        self.is_proven = True
+        self.is_proving = True
+        try:
+            finish(self.prove(_Courier(self, None), answer).__await__())
+        finally:
+            self.is_proving = False
 
     def refresh(self) -> None:
         self.hear(unpack(Status, call_blocking(self.client, [Call()])[0]))
@@ -99,7 +104,7 @@ def add_request(
     **kwargs: PromptDict | None,
 ) -> str:
     front_end = OFFLINE.get(engine.renderer)
-    if not (front_end and front_end.is_proven) or not isinstance(params, SamplingParams):
+    if front_end is None or front_end.is_proving or not isinstance(params, SamplingParams):
         return original(engine, request_id, prompt, params, *args, **kwargs)
     if not engine.has_unfinished_requests():
         # An idle core answers at once, and vLLM's own resets are only sound on one.

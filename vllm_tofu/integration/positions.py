@@ -130,16 +130,18 @@ def get_mrope_input_positions(
     for feature in sorted(mm_features, key=lambda feature: feature.mm_position.offset):
         place = feature.mm_position
         tokens.extend(input_tokens[done : place.offset])
-        done = place.offset
+        # Gemma 3's neighbouring placeholders share the token that holds their newlines.
+        shared, done = max(done - place.offset, 0), max(done, place.offset)
+        start = len(tokens) - shared
         if _keeps_positions(feature):
             data = feature.data.get_data()
-            masks.append((len(tokens), data[SURVIVES]))
+            masks.append((start, data[SURVIVES]))
             is_embed = None if place.is_embed is None else data[IS_EMBED]
-            unfused = PlaceholderRange(len(tokens), len(data[TOKENS]), is_embed)
-            tokens += data[TOKENS].tolist()
-            done += place.length
+            unfused = PlaceholderRange(start, len(data[TOKENS]), is_embed)
+            tokens += data[TOKENS][shared:].tolist()
+            done = place.offset + place.length
         else:
-            unfused = replace(place, offset=len(tokens))
+            unfused = replace(place, offset=start)
         features.append(replace(feature, mm_position=unfused))
     tokens.extend(input_tokens[done:])
 

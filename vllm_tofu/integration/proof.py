@@ -13,7 +13,7 @@ from vllm_tofu.frontend.pipeline import Courier, Pipeline, Rewritten, Wishes
 from vllm_tofu.frontend.rules import Choice
 from vllm_tofu.integration.prompts import PromptDict, RenderedPrompt
 from vllm_tofu.integration.specimens import SMALL, Specimens, picture
-from vllm_tofu.measure.divergence import Likeliest, total_variation
+from vllm_tofu.measure.divergence import Steps, until_parting
 from vllm_tofu.models.generic import Generic
 from vllm_tofu.rule import Rule, Threshold
 
@@ -25,8 +25,6 @@ NOISE, LEAST_NOISE = 0.3, 0.002
 """What may be rounding: a share of what another picture changes, or else this divergence."""
 UNMERGED = Choice(Rule("fixed", Threshold(1)), wants_positions=True)
 
-Answer = list[tuple[int, Likeliest]]
-
 
 @dataclass
 class Proof:
@@ -34,7 +32,7 @@ class Proof:
     adapter: Generic
     specimens: Specimens
     courier: Courier
-    answer: Callable[[PromptDict], Awaitable[Answer]]
+    answer: Callable[[PromptDict], Awaitable[Steps]]
     """Greedy, with the prompt as it is."""
 
     async def run(self) -> None:
@@ -91,11 +89,5 @@ class Proof:
         return _distance(*answers)
 
 
-def _distance(stock: Answer, other: Answer) -> float:
-    """The largest, up to where they part."""
-    distances = []
-    for (token, likeliest), (other_token, others) in zip(stock, other, strict=False):
-        distances.append(total_variation(likeliest, others))
-        if token != other_token:
-            break
-    return max(distances)
+def _distance(stock: Steps, other: Steps) -> float:
+    return max(until_parting(stock, other))

@@ -50,6 +50,8 @@ class Reader:
 
     def _before_attention(self, layer: Attention, inputs: tuple[Tensor, ...]) -> None:
         queries, keys, values = inputs[:3]
+        if keys is None:  # It reads an earlier layer's cache.
+            return
         self._attention[layer].append([t.clone() for t in (queries[-self._length :], keys, values)])
 
     @torch.inference_mode()

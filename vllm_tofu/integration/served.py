@@ -16,10 +16,11 @@ from vllm_tofu.frontend.waiting import Place, WaitingRoom
 from vllm_tofu.integration.audits import AuditRequests
 from vllm_tofu.integration.front_end import FrontEnd
 from vllm_tofu.integration.prompts import PromptDict
-from vllm_tofu.integration.proof import ANSWER_TOKENS, Answer
+from vllm_tofu.integration.proof import ANSWER_TOKENS
 from vllm_tofu.integration.startup import switched_on
 from vllm_tofu.integration.state import State
 from vllm_tofu.integration.utility import Call, Frames, call, unpack
+from vllm_tofu.measure.divergence import Steps
 from vllm_tofu.messages import Piece, Result, Status, Ticket
 
 if TYPE_CHECKING:
@@ -101,7 +102,7 @@ async def prove_first(original: Callable[..., Awaitable[object]], engine: "Async
         front_end.proof_begun = True
         await front_end.connect()
 
-        async def answer(prompt: PromptDict) -> Answer:
+        async def answer(prompt: PromptDict) -> Steps:
             return await front_end.audits.greedy(prompt, None)([], ANSWER_TOKENS)
 
         try:

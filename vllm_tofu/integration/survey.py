@@ -21,7 +21,7 @@ from vllm_tofu.worker.replacing import replacing
 
 logger = logging.getLogger("vllm.tofu")
 
-UNCHANGED = 0.02
+UNCHANGED = 0.1
 """Of a row's length: more than rounding, and far less than another picture does."""
 CONSTANT = 1e-4
 """The same, where both passes have one shape, and so round alike."""
@@ -122,7 +122,7 @@ class Survey:
         return None
 
     def _independent(self, items: list[Item], rows: Tensor) -> str:
-        """The module that can leave out the first and last tile, and change no other's rows."""
+        """The module that gives the same rows for the first tile alone, and for the rest alone."""
         pixels = [item.pixels for item in items if item.pixels is not None and item.pixels.ndim > 2]
         shapes = {tuple(part.shape[-3:]) for part in pixels}
         if len(pixels) < len(items) or len(shapes) != 1 or (shape := shapes.pop())[0] != 3:
@@ -132,12 +132,12 @@ class Survey:
         if [count * each for count in counts] != [item.tokens for item in items]:
             raise TofuError("their tiles do not have equally many rows")
         name = self._module_for_tiles(items[-1], shape)
-        for skipped in 0, sum(counts) - 1:
-            sources = [None if n == skipped else n for n in range(sum(counts))]
+        for wanted in range(1), range(1, sum(counts)):
+            sources = [n if n in wanted else None for n in range(sum(counts))]
             with encoding_only(self._tower.model.get_submodule(name), sources, {}):
                 found = torch.cat(self._tower.embed(items)).float()
             changed = (_change(rows, found) > UNCHANGED).view(-1, each).any(1)
-            if changed.nonzero().flatten().tolist() != [skipped]:
+            if changed.tolist() != [source is None for source in sources]:
                 raise TofuError("one tile changes another's rows")
         return name
 

@@ -7,6 +7,8 @@ from statistics import fmean
 
 Likeliest = Mapping[int, float]
 """The log-probabilities of some tokens at one position, by token id."""
+Steps = list[tuple[int, Likeliest]]
+"""A greedy answer: each token, and what was likeliest in its place."""
 
 
 def total_variation(stock: Likeliest, other: Likeliest) -> float:
@@ -25,3 +27,13 @@ def total_variation(stock: Likeliest, other: Likeliest) -> float:
 def divergence(stock: Iterable[Likeliest], other: Iterable[Likeliest]) -> float:
     """Each has one entry for each position of the answer."""
     return fmean(total_variation(*pair) for pair in zip(stock, other, strict=True))
+
+
+def until_parting(stock: Steps, other: Steps) -> list[float]:
+    """For two answers that were each written freely: the distances while they can be compared."""
+    distances = []
+    for (token, likeliest), (other_token, others) in zip(stock, other, strict=False):
+        distances.append(total_variation(likeliest, others))
+        if token != other_token:
+            break
+    return distances

@@ -66,6 +66,8 @@ def stock_of(engine: Offline, sample: Sample, store: TensorStore) -> Stock:
     except ValueError as error:
         raise TofuError(f"question {sample.id!r}: {error}") from None
     reading = engine.read(unfused.prompt, answer, with_attention=True)
+    # Latent attention cannot be read, and all of such a model's tokens then count alike.
+    leaning = reading.effect if reading.effect.ndim else torch.ones(prompt.length)
     rows: list[Examples] = []
     cells: list[Examples] = []
     for slot, image, offsets in zip(
@@ -73,7 +75,7 @@ def stock_of(engine: Offline, sample: Sample, store: TensorStore) -> Stock:
     ):
         compared, effects = (
             image.rows[:, : engine.adapter.compared_columns],
-            reading.effect[offsets],
+            leaning[offsets],
         )
         visual = image.groups != DROPPED
         rows.append((features(compared[visual]), effects[visual]))

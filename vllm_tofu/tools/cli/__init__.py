@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from vllm_tofu.errors import TofuError
 
 COMMANDS = {
+    "check": "test a running server against its own stock path",
     "inspect": "draw which patches of an image are fused",
     "calibrate": "fit a profile for a model on your own images",
     "eval": "compare answers with and without fusion on a running server",

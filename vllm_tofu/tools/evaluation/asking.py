@@ -15,11 +15,11 @@ from vllm_tofu.measure.client import Client, RequestFailed, user_message
 from vllm_tofu.measure.journal import digest
 from vllm_tofu.measure.jsonl import Json
 from vllm_tofu.measure.queries import Query
+from vllm_tofu.measure.reading import StockAnswer
 from vllm_tofu.measure.replay import at_most, prepared
 from vllm_tofu.measure.setting import PRESET, STOCK
 from vllm_tofu.measure.terminal import notify
 from vllm_tofu.measure.workers import Attempts, for_each
-from vllm_tofu.tools.evaluation.reading import StockAnswer
 from vllm_tofu.tools.evaluation.records import Answer, Measurement, Run
 from vllm_tofu.tools.evaluation.smaller import matching_size, shrunk
 from vllm_tofu.tools.evaluation.variants import Variant

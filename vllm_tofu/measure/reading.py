@@ -8,13 +8,19 @@ from dataclasses import dataclass
 
 from vllm_tofu.errors import TofuError
 from vllm_tofu.measure.client import CHAT, Client, expecting
-from vllm_tofu.measure.divergence import Likeliest, divergence
+from vllm_tofu.measure.divergence import Likeliest, Steps, divergence
 from vllm_tofu.measure.jsonl import Json
 from vllm_tofu.measure.replay import with_length
 
 LIKELIEST = 20
 """The most that vLLM gives, unless it has a higher `--max-logprobs`."""
-_WITH_LOGPROBS = {"logprobs": True, "top_logprobs": LIKELIEST, "return_tokens_as_token_ids": True}
+# vLLM withholds log-probabilities along with hidden reasoning.
+WITH_LOGPROBS = {
+    "logprobs": True,
+    "top_logprobs": LIKELIEST,
+    "return_tokens_as_token_ids": True,
+    "include_reasoning": True,
+}
 _GRAMMARS = ("response_format", "structured_outputs")
 
 
@@ -36,9 +42,7 @@ class StockAnswer:
 
     @classmethod
     async def to(cls, client: Client, chat: Json) -> "StockAnswer":
-        written = await _write(client, chat)
-        text = await client.detokenize(written.tokens)
-        read = await _read(client, chat, text)
+        text, written, read = await written_and_read(client, chat)
         # Writing rounds differently from reading, as a shorter prompt does, so it shows the noise
         # best. But a grammar masks its probabilities, and other tokens cannot be compared.
         if written.tokens == read.tokens and not any(key in chat for key in (*_GRAMMARS, "tools")):
@@ -54,9 +58,14 @@ class StockAnswer:
         return divergence(self.read.likeliest, other.likeliest)
 
 
+async def written_and_read(client: Client, chat: Json) -> tuple[str, Passage, Passage]:
+    written = await _write(client, chat)
+    text = await client.detokenize(written.tokens)
+    return text, written, await _read(client, chat, text)
+
+
 async def _write(client: Client, chat: Json) -> Passage:
-    # vLLM withholds log-probabilities along with hidden reasoning.
-    response = await client.post_json(CHAT, chat | _WITH_LOGPROBS | {"include_reasoning": True})
+    response = await client.post_json(CHAT, chat | WITH_LOGPROBS)
     with expecting("a chat completion with log-probabilities"):
         return _generated(response)
 
@@ -64,7 +73,7 @@ async def _write(client: Client, chat: Json) -> Passage:
 async def _read(client: Client, chat: Json, text: str) -> Passage:
     # A grammar would start afresh at the one token that is generated.
     request = {key: value for key, value in chat.items() if key not in _GRAMMARS}
-    request = with_length(request, 1) | _WITH_LOGPROBS | {"include_reasoning": True}
+    request = with_length(request, 1) | WITH_LOGPROBS
     if "tools" in request:
         request["tool_choice"] = "none"
     if _visible(text):
@@ -119,11 +128,16 @@ def _start_of(text: str, tokens: list[int], positions: list[Json]) -> int:
 
 
 def _generated(response: Json) -> Passage:
+    steps = steps_in(response)
+    return Passage([token for token, _ in steps[:-1]], [likeliest for _, likeliest in steps])
+
+
+def steps_in(response: Json) -> Steps:
     def token_of(entry: Json) -> int:
         return int(entry["token"].removeprefix("token_id:"))
 
-    steps = response["choices"][0]["logprobs"]["content"]
-    *tokens, _ = map(token_of, steps)
-    return Passage(
-        tokens, [{token_of(top): top["logprob"] for top in step["top_logprobs"]} for step in steps]
-    )
+    first, *rest = response["choices"][0]["logprobs"]["content"]
+    return [
+        (token_of(step), {token_of(top): top["logprob"] for top in step["top_logprobs"]})
+        for step in (first, *rest)
+    ]

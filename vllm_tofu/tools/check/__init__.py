@@ -1,0 +1,1 @@
+"""`vllm-tofu check`: tests a running server against its own stock path."""
