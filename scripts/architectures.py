@@ -40,7 +40,7 @@ def table() -> str:
         source = source_of(module)
         if name in tested:
             groups["tested"].append(name)
-        elif re.search(r"pixel|[Vv]ision|[Ii]mage_?[Pp]rocess|VL", source):
+        elif '"audio"' not in source or re.search('"(image|video)"', source):
             status = next((text for sign, text in OBSTACLES.items() if sign in source), "generic")
             groups.setdefault(status, []).append(name)
     rows = [f"| {status} | {len(names)} | {', '.join(names)} |" for status, names in groups.items()]

@@ -1,7 +1,9 @@
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
 
+from scripts.architectures import LISTED, PAGE, table
 from tests.checkpoints import GENERATORS
 from tests.models.families import FAMILIES
 from vllm_tofu.models import adapter_for
@@ -34,3 +36,9 @@ def test_an_unknown_architecture_fuses_nothing_until_it_is_confirmed():
 def test_every_checkpoint_has_a_row_in_the_matrix():
     rows = {family.checkpoint for family in FAMILIES}
     assert set(GENERATORS) - rows == {"internvl-8b-proportions"}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not version("vllm").startswith("0.32."), reason="the list is of this release")
+def test_the_docs_list_the_registrys_architectures():
+    assert LISTED.search(PAGE.read_text(encoding="utf-8"))[0] == table()

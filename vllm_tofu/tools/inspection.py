@@ -30,6 +30,7 @@ GAP = 0.04
 PANEL_INCHES = 4
 MAX_TILE_PIXELS = 512
 TINT, DROPPED, NOT_ENCODED = 0.6, (0.1, 0.1, 0.1, 0.85), (0.45, 0.55, 0.75, 0.75)
+THINNED = (0.2, 0.65, 0.5, 0.6)
 
 
 @dataclass
@@ -88,7 +89,10 @@ def draw(images: list[Inspected], path: Path) -> None:
         Patch(facecolor="tab:orange", alpha=TINT, label="one colour: fused into one token"),
         Line2D([], [], color="black", marker=".", linestyle="", label="where that token stands"),
     ]
-    if any(SKIPPED in result.groups for image in images for result in image.results.values()):
+    results = [result for image in images for result in image.results.values()]
+    if any(result.work is not None and result.work.min() < 1 for result in results):
+        key.append(Patch(facecolor=THINNED, label="green: plain, and thinned"))
+    if any(SKIPPED in result.groups for result in results):
         key.append(Patch(facecolor=NOT_ENCODED, label="veiled: not encoded"))
     figure.legend(handles=key, loc="outside lower center", ncols=len(key), frameon=False)
     figure.savefig(path, dpi=120, bbox_inches="tight")
@@ -102,7 +106,7 @@ def _draw_panel(
     axes: Axes, image: Inspected, setting: str, pictures: list[np.ndarray], boxes: list[Box]
 ) -> None:
     result, sizes = image.results[setting], image.group_sizes[setting]
-    colours = overlay(result.groups, sizes)
+    colours = overlay(result.groups, sizes, result.work)
     fused = (result.groups >= 0) & (sizes[result.groups.clamp(min=0)] > 1)
     marked = fused & torch.zeros_like(fused).index_fill(0, result.kept, True)
     for tile, picture, box in zip(image.tiles, pictures, boxes, strict=True):
@@ -122,15 +126,19 @@ def _draw_panel(
 def summary(result: Reduced) -> str:
     before, after = len(result.groups), len(result.rows)
     at_tau = "" if result.tau is None else f" at τ = {result.tau:.4g}"
-    encoded = "" if result.tokens_encoded == before else f", {result.tokens_encoded} encoded"
+    encoded = "" if result.encoder_work == 1 else f", encoder {result.encoder_work:.0%}"
     return f"{before} → {after} tokens ({after / before:.0%}){at_tau}{encoded}"
 
 
-def overlay(groups: Tensor, sizes: Tensor) -> Tensor:
+def overlay(groups: Tensor, sizes: Tensor, work: Tensor | None = None) -> Tensor:
     """An RGBA colour for each input row: none if it stays alone, else its group's."""
     # Steps of the golden ratio keep groups with neighbouring numbers apart in hue.
     colours = torch.from_numpy(colormaps["hsv"](groups.numpy() * 0.618034 % 1))
     colours[:, 3] = TINT * (sizes[groups.clamp(min=0)] > 1)
+    if work is not None:
+        thinned = (colours[:, 3] == 0) & (work < 1)
+        colours[thinned] = colours.new_tensor(THINNED)
+        colours[thinned, 3] *= 1 - work[thinned]
     colours[groups < 0] = colours.new_tensor(DROPPED)
     colours[groups == SKIPPED] = colours.new_tensor(NOT_ENCODED)
     return colours
