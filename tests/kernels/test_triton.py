@@ -51,6 +51,30 @@ runpy.run_module("benchmarks.kernel.gpu", run_name="__main__")
     assert "rehearsal passed" in run_interpreted("-c", script)
 
 
+def test_the_work_grows_as_the_tokens_times_the_means():
+    script = """
+import torch
+from triton.runtime.interpreter import InterpreterBuilder
+from vllm_tofu.kernels import gpu
+from vllm_tofu.kernels.steps import finish
+
+gpu.TUNING, dot = gpu.Tuning(panel=64, chunk=256), InterpreterBuilder.create_dot
+
+def counted(builder, left, right, *rest):
+    global products
+    products += left.data.size * right.data.shape[1]
+    return dot(builder, left, right, *rest)
+
+InterpreterBuilder.create_dot = counted
+for tokens in 256, 512, 768:
+    products = 0
+    finish(gpu.Batch([torch.eye(64).repeat(tokens // 64, 1)], [None]).scan({0: 0.9}))
+    print(products)
+"""
+    short, longer, longest = map(int, run_interpreted("-c", script).split())
+    assert longest - longer == longer - short > 0
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """Records launches instead of running them."""
@@ -101,7 +125,7 @@ def test_compiles_ahead_of_time(launches, capability, dtype):
         source.name: triton.compile(source, target=target, options=vars(options))
         for source, options in sources(launches, target).values()
     }
-    assert len(programs) == 5
+    assert len(programs) == 6
     for program in programs.values():
         assert program.asm["cubin"]
         # The most that a block may have on an A10, L4 or RTX card.

@@ -141,8 +141,9 @@ def use(worker: "Worker", profile: Profile | None, store: TensorStore | None = N
 
 def workspace_of(vllm_config: "VllmConfig", adapter: Adapter, *, weighted: bool) -> Workspace:
     size = vllm_config.model_config.dtype.itemsize
-    key_bytes = (adapter.compared_columns or adapter.row_width) * (4 if weighted else size)
-    return Workspace(adapter.row_width * size, key_bytes, step_tokens(vllm_config))
+    columns = adapter.compared_columns or adapter.row_width
+    key_bytes = columns * (4 if weighted else size)
+    return Workspace(adapter.row_width * size, key_bytes, columns * 4, step_tokens(vllm_config))
 
 
 def _largest_item(vllm_config: "VllmConfig") -> int:

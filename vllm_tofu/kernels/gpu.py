@@ -1,12 +1,12 @@
 """The Triton kernel: every sequence of a batch in each launch, with no wait for the host.
 
-Tokens are taken a panel at a time, in three launches. Tensor cores give the panel's cosines with
-all earlier tokens; products of 16-bit values are exact in float32. A mean is a weighted sum of its
-members, so a second product turns those into cosines with the running means. One program per
-sequence then walks the panel and touches scalars only. The workspace is two panels per token.
+Tokens are taken a panel at a time, in three launches. The last panel is added to the running sums
+of its means. Tensor cores give the new panel's cosines with those sums. One program per sequence
+then walks the panel and touches scalars only: the cosines within a panel, which are the same at
+every τ, tell it how each join moves a mean. So the work for M tokens and K means grows as M × K.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -67,16 +67,24 @@ class Batch:
         for span in self._spans:
             norms[span] *= LARGEST_NORM / norms[span].max().clamp(min=1e-100)
         self._norms = norms.float()
+        self._gram, panel = self._empty(total * TUNING.panel), TUNING.panel
+        with torch.cuda.device_of(self._rows):
+            tiles = (_padded(max(self._lengths)) // TILE, panel // TILE, len(sequences))
+            gpu_kernels.token_cosines[tiles](
+                *(self._rows, self._inverse_norms, self._spans_of(range(len(sequences)))),
+                *(self._gram, _padded(width), panel, PRECISION),
+            )
         self.finite = bool(squares.isfinite().all())
 
     def scan(self, taus: dict[int, float]) -> Steps[dict[int, Tensor]]:
         """The assignments of the sequences that `taus` names by their place in the batch."""
         device, (total, width), panel = self._rows.device, self._rows.shape, TUNING.panel
         lengths = [self._lengths[place] for place in taus]
-        spans = torch.tensor([(self._firsts[p], self._lengths[p]) for p in taus], device=device)
+        spans = self._spans_of(taus)
         gaps = self._norms.new_tensor([1 - tau for tau in taus.values()])
-        gram, table = self._empty(total * panel), self._empty(total * panel)
-        sum_norms = self._empty(total)
+        table, sum_norms = self._empty(total * panel), self._empty(total)
+        sums = self._rows.new_zeros((total, width), dtype=torch.float32)
+        lengthenings = self._norms * self._inverse_norms
         assignment = torch.zeros(total, dtype=torch.int32, device=device)
         kept = assignment.new_zeros(len(taus))
         products = {"PANEL": panel, "PRECISION": PRECISION}
@@ -85,16 +93,17 @@ class Batch:
                 yield
             with torch.cuda.device_of(self._rows):
                 tiles = (panel // TILE, len(taus))
-                gpu_kernels.token_cosines[((start + panel) // TILE, *tiles)](
-                    self._rows, self._inverse_norms, spans, gram, width, start, **products
-                )
                 if start:
+                    gpu_kernels.add_to_sums[(width // TILE, *tiles)](
+                        self._rows, lengthenings, assignment, spans, sums, width, start, **products
+                    )
                     gpu_kernels.mean_cosines[(start // TILE, *tiles)](
-                        *(gram, self._norms, sum_norms, assignment, kept, spans, table, start),
+                        *(self._rows, self._inverse_norms, sums, sum_norms, kept, spans, table),
+                        *(width, start),
                         **products,
                     )
                 gpu_kernels.scan_panel[(len(taus),)](
-                    *(gram, table, self._norms, self._slacks, gaps, spans),
+                    *(self._gram, table, self._norms, self._slacks, gaps, spans),
                     *(sum_norms, kept, assignment, start),
                     PANEL=panel,
                     CHUNK=TUNING.chunk,
@@ -110,6 +119,10 @@ class Batch:
         dots = torch.cat([queries @ part.float().T for part in tokens.split(WIDENED)], dim=1)
         later = torch.arange(len(tokens), device=tokens.device) >= rows[:, None]
         return dots.mul_(inverse_norms).masked_fill_(later, -1).amax(1).tolist()
+
+    def _spans_of(self, places: Iterable[int]) -> Tensor:
+        spans = [(self._firsts[place], self._lengths[place]) for place in places]
+        return torch.tensor(spans, device=self._rows.device)
 
     def _empty(self, size: int) -> Tensor:
         return self._rows.new_empty(size, dtype=torch.float32)

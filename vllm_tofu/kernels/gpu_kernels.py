@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 TILE = tl.constexpr(64)
-# Members summed at a time. A whole tile of them would spill registers.
-MEMBERS = tl.constexpr(32)
+# Of a product in float32. A whole tile would spill registers.
+DEPTH = tl.constexpr(32)
 # The interpreter keeps bfloat16 as integers, and would multiply those.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -37,20 +37,20 @@ def rescale_rows(
     tl.store(squares + row, tl.sum(sums, 1))
 
 
-@triton.jit(do_not_specialize=["start"])
+@triton.jit
 def token_cosines(
     rows: tl.tensor,
     inverse_norms: tl.tensor,
     spans: tl.tensor,
     gram: tl.tensor,
     width: int,
-    start: int,
     PANEL: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """gram[m, r] = the cosine of token m with the panel's token r, for m up to that token."""
+    """gram[m, r] = the cosine of token m with token r of its own panel, from m on."""
     first, length = _span(spans, tl.program_id(2))
     earlier, later = tl.program_id(0) * TILE, tl.program_id(1) * TILE
+    start = earlier // PANEL * PANEL
     if (start + later < length) & (earlier <= start + later):
         lane = tl.arange(0, TILE)
         left, right = first + earlier + lane, first + start + later + lane
@@ -67,39 +67,71 @@ def token_cosines(
 
 
 @triton.jit(do_not_specialize=["start"])
-def mean_cosines(
-    gram: tl.tensor,
-    norms: tl.tensor,
-    sum_norms: tl.tensor,
+def add_to_sums(
+    rows: tl.tensor,
+    lengthenings: tl.tensor,
     assignment: tl.tensor,
-    kept_counts: tl.tensor,
     spans: tl.tensor,
-    table: tl.tensor,
+    sums: tl.tensor,
+    width: int,
     start: int,
     PANEL: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """table[r, j] = the cosine of the panel's token r with mean j, from its members' cosines.
+    """Adds the tokens of the panel before `start` to their means' sums.
 
-    The members are summed by a product with a one-hot matrix, which unlike atomics is repeatable.
+    A product with a one-hot matrix adds up a mean's new members, and the first of them writes the
+    result. Unlike atomics, that is repeatable.
     """
+    first, length = _span(spans, tl.program_id(2))
+    if start < length:
+        panel, column = first + start - PANEL, tl.program_id(0) * TILE + tl.arange(0, TILE)
+        token = panel + tl.program_id(1) * TILE + tl.arange(0, TILE)
+        mean = tl.load(assignment + token)
+        added, earlier = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE,), tl.int32)
+        for offset in range(0, PANEL, DEPTH):
+            member = panel + offset + tl.arange(0, DEPTH)
+            belongs = mean[:, None] == tl.load(assignment + member)[None, :]
+            earlier += tl.sum((belongs & (member[None, :] < token[:, None])).to(tl.int32), 1)
+            parts = tl.where(belongs, tl.load(lengthenings + member)[None, :], 0.0)
+            values = tl.load(rows + member[:, None] * width + column[None, :]).to(tl.float32)
+            added = tl.dot(parts, values, added, input_precision=PRECISION)
+        cells = sums + (first + mean)[:, None] * width + column[None, :]
+        writes = (earlier == 0)[:, None]
+        tl.store(cells, tl.load(cells, mask=writes, other=0.0) + added, mask=writes)
+
+
+@triton.jit(do_not_specialize=["start"])
+def mean_cosines(
+    rows: tl.tensor,
+    inverse_norms: tl.tensor,
+    sums: tl.tensor,
+    sum_norms: tl.tensor,
+    kept_counts: tl.tensor,
+    spans: tl.tensor,
+    table: tl.tensor,
+    width: int,
+    start: int,
+    PANEL: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """table[r, j] = the cosine of the panel's token r with mean j."""
     first, length = _span(spans, tl.program_id(2))
     kept = tl.load(kept_counts + tl.program_id(2))
     lowest, later = tl.program_id(0) * TILE, tl.program_id(1) * TILE
     if (start + later < length) & (lowest < kept):
-        lane = tl.arange(0, TILE)
+        lane, depth = tl.arange(0, TILE), tl.arange(0, DEPTH)
         mean, token = lowest + lane, later + lane
+        token_cells = rows + (first + start + token)[:, None] * width + depth[None, :]
+        sum_cells = sums + (first + mean)[None, :] * width + depth[:, None]
         dots = tl.zeros((TILE, TILE), tl.float32)
-        # Mean j has no member before token j.
-        for earlier in range(lowest, start, MEMBERS):
-            member = first + earlier + tl.arange(0, MEMBERS)
-            belongs = tl.load(assignment + member)[:, None] == mean[None, :]
-            parts = tl.where(belongs, tl.load(norms + member)[:, None], 0.0)
-            cosines = tl.load(gram + member[None, :] * PANEL + token[:, None])
-            dots = tl.dot(cosines, parts, dots, input_precision=PRECISION)
+        for column in range(0, width, DEPTH):
+            values = tl.load(token_cells + column).to(tl.float32)
+            dots = tl.dot(values, tl.load(sum_cells + column), dots, input_precision=PRECISION)
         sum_norm = tl.load(sum_norms + first + mean, mask=mean < kept, other=0.0)
-        dots = _ratio(dots, sum_norm[None, :])
-        tl.store(table + first * PANEL + token[:, None] * _padded(length) + mean[None, :], dots)
+        dots *= tl.load(inverse_norms + first + start + token)[:, None]
+        cells = table + first * PANEL + token[:, None] * _padded(length) + mean[None, :]
+        tl.store(cells, _ratio(dots, sum_norm[None, :]))
 
 
 @triton.jit(do_not_specialize=["start"])

@@ -13,13 +13,15 @@ class Workspace:
     row_bytes: int
     key_bytes: int
     """Of the columns that are compared. Under a profile they are float32 copies."""
+    sum_bytes: int
+    """Of those columns in float32."""
     step_tokens: int
 
     @property
     def bytes_per_token(self) -> int:
         # The rows, their concatenation and the means; the keys and the kernel's copy of them;
-        # the kernel's two panels and its sample of neighbours.
-        return 3 * self.row_bytes + 2 * self.key_bytes + 4096
+        # its running sums, its two panels and its sample of neighbours.
+        return 3 * self.row_bytes + 2 * self.key_bytes + self.sum_bytes + 4096
 
     def bytes_for(self, series_tokens: int) -> int:
         """One such series, and a step of small ones that passes it."""
