@@ -18,7 +18,7 @@ LAYERS = [
     ["models", "rows", "__init__"],
     ["kernels", "measure"],
     ["rule", "settings", "profiles"],
-    ["errors"],
+    ["errors", "devices"],
 ]
 # Plain data types, which is all of vLLM that the other parts may name.
 VLLM_TYPES = {"vllm.config.ModelConfig", "vllm.multimodal.inputs.MultiModalKwargsItem"}

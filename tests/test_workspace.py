@@ -44,12 +44,12 @@ def test_the_workspace_covers_the_peak(monkeypatch, images, weighted):
     events = [e for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     peak = torch.tensor([event.nbytes() for event in events]).cumsum(0).max()
-    reserved = Workspace(WIDTH * 2, WIDTH * (4 if weighted else 2), step_tokens=0).bytes_for(TOKENS)
+    reserved = Workspace(WIDTH * 2, WIDTH * (4 if weighted else 2), WIDTH * 4, 0).bytes_for(TOKENS)
     assert reserved / 3 < peak <= reserved
 
 
 def test_the_longest_series_follows_the_device_and_is_never_below_the_largest_item():
-    workspace = Workspace(8192, 8192, step_tokens=8192)
+    workspace = Workspace(8192, 8192, 16384, step_tokens=8192)
     longest = workspace.longest_series(80 * 2**30, largest_item=3328)
     assert workspace.bytes_for(longest) == pytest.approx(0.02 * 80 * 2**30, rel=0.001)
     assert workspace.longest_series(80 * 2**30, largest_item=114_688) == 114_688

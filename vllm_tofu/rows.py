@@ -1,7 +1,7 @@
 """An image's rows as they pass through the pipeline: `Encoded`, then `Reduced`.
 
 Shapes: stock vLLM has M rows of N columns for the image. E of them were encoded, V of those are
-visual, and K stay.
+visual, and K stay. Rows are on the worker's device, and all else is on the host.
 """
 
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+
+from vllm_tofu.devices import send, take
 
 DROPPED, SKIPPED = -1, -2
 """In place of a group: a row that is layout or was dropped, and one that was not encoded."""
@@ -25,13 +27,14 @@ class Encoded:
     compared_columns: int | None = None
     """How many leading columns decide similarity. All are averaged."""
     chosen: Tensor | None = None
-    """[M] bool, on the host: the places that the rows came from. `None` is all."""
+    """[M] bool: the places that the rows came from. `None` is all."""
+    is_finite: bool = True
     hints: object = None
     """What a method asked of the encoder, beyond the rows."""
     unskipped: "Encoded | None" = None
     """All M rows, for a baseline, which takes only its count from these."""
     work: Tensor | None = None
-    """[M], on the host: the share of each row's patches that the encoder ran, if it was thinned."""
+    """[M]: the share of each row's patches that the encoder ran, if it was thinned."""
 
     @property
     def tokens(self) -> int:
@@ -41,13 +44,13 @@ class Encoded:
     @cached_property
     def visual_index(self) -> Tensor:
         """[V] indices into `rows`."""
-        index = torch.arange(len(self.rows), device=self.rows.device)
+        index = torch.arange(len(self.rows))
         return index if self.layout is None else index[~self.layout]
 
     @property
     def visual(self) -> Tensor:
         """[V, N]."""
-        return self.rows if self.layout is None else self.rows[self.visual_index]
+        return self.rows if self.layout is None else take(self.rows, self.visual_index)
 
     @property
     def visual_count(self) -> int:
@@ -65,10 +68,11 @@ class Encoded:
         if self.layout is not None:
             visual_places = self.visual_index[places]
             places = self.layout.index_fill(0, visual_places, True).nonzero().squeeze(1)
-            rows = self.rows[places].index_copy_(0, torch.searchsorted(places, visual_places), rows)
+            among = send(torch.searchsorted(places, visual_places), rows.device)
+            rows = take(self.rows, places).index_copy_(0, among, rows)
             groups = _spread(groups, self.visual_index, len(self.rows), DROPPED)
         if self.chosen is not None:
-            origins = self.chosen.nonzero().squeeze(1).to(places.device)
+            origins = self.chosen.nonzero().squeeze(1)
             places, groups = origins[places], _spread(groups, origins, self.tokens, SKIPPED)
         return Reduced(rows, places, groups, tau, self.work)
 
@@ -101,9 +105,6 @@ class Reduced:
     def nbytes(self) -> int:
         parts = self.rows, self.kept, self.groups, self.work
         return sum(part.nbytes for part in parts if part is not None)
-
-    def cpu(self) -> "Reduced":
-        return Reduced(self.rows.cpu(), self.kept.cpu(), self.groups.cpu(), self.tau, self.work)
 
 
 def _spread(values: Tensor, places: Tensor, length: int, filler: int) -> Tensor:

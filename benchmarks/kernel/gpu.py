@@ -28,7 +28,7 @@ REHEARSAL = triton.knobs.runtime.interpret
 DEVICE = "cpu" if REHEARSAL else "cuda"
 LENGTH, WIDTH, REPEATS = (12, 64, 1) if REHEARSAL else (3328, 3072, 30)
 TUNINGS = [gpu.Tuning(*each) for each in product((128, 256, 512), (1024, 2048, 4096), (4, 8, 16))]
-TARGET_MS = 5
+TARGET_MS = 2
 # Tensor cores round each float32 partial sum towards zero, which adds up over thousands of columns.
 TOLERANCE = 1e-4
 

@@ -100,15 +100,15 @@ def test_a_batch_gives_each_sequence_its_own_result(device):
         if tau is None:
             assert actual is None
         else:
-            assert torch.equal(actual, fuse_reference(tokens, tau).assignment)
+            assert torch.equal(actual, fuse_reference(tokens, tau).assignment.cpu())
 
 
 def test_slack_sets_each_rows_threshold(device):
     tokens = HARD_CASES["uneven_norms"](image_like(70, 24), torch.float16).to(device)
     slack = (torch.arange(70, device=device) % 7 / 2) ** 3
     (actual,) = Scanner([tokens], [slack]).assign([0.9])
-    assert torch.equal(actual, fuse_reference(tokens, 0.9, slack).assignment)
-    assert not torch.equal(actual, fuse_reference(tokens, 0.9).assignment)
+    assert torch.equal(actual, fuse_reference(tokens, 0.9, slack).assignment.cpu())
+    assert not torch.equal(actual, fuse_reference(tokens, 0.9).assignment.cpu())
 
 
 def test_no_slack_keeps_even_duplicates_apart(device):

@@ -34,23 +34,31 @@ def zeros(features):
     return {"offset": 0, "weights": weights, "checksum": zlib.crc32(weights)}
 
 
+def rating_of_zeros(width):
+    return Rating(features=2 * width + PIXEL_FIGURES, **zeros(2 * width + PIXEL_FIGURES))
+
+
+def profile_with(skipping, model, width, **fields):
+    method = Weighting(
+        slack_power=0, mass_power=0, columns=width, **zeros(width + CONTEXT_FEATURES)
+    )
+    fields = {"min_keep": 0, "skipping": skipping} | fields
+    return Profile(format=2, model=model, tau=1, method=method, **fields)
+
+
 @contextmanager
 def skipping(engine, max_detail=MAX_DETAIL, min_keep=0, elsewhere=False, instead=None):
     offline, width = Offline(engine.llm), engine.llm.llm_engine.model_config.get_hidden_size()
-    rating = Rating(features=2 * width + PIXEL_FIGURES, **zeros(2 * width + PIXEL_FIGURES))
-    profile = Profile(
-        format=2,
-        model=offline.identity,
-        resolutions=[{"size": 1} if elsewhere else offline.resolution({})],
-        tau=1,
-        min_keep=min_keep,
-        skipping=instead
-        or Skipping(
-            rating=rating, threshold=2, max_detail=max_detail, image_change=0, clip_change=0
-        ),
-        method=Weighting(
-            slack_power=0, mass_power=0, columns=width, **zeros(width + CONTEXT_FEATURES)
-        ),
+    most = Skipping(
+        rating=rating_of_zeros(width),
+        threshold=2,
+        max_detail=max_detail,
+        image_change=0,
+        clip_change=0,
+    )
+    resolutions = [{"size": 1} if elsewhere else offline.resolution({})]
+    profile = profile_with(
+        instead or most, offline.identity, width, min_keep=min_keep, resolutions=resolutions
     )
     engine.forget()
     offline.use(profile)
@@ -94,7 +102,8 @@ def thinned(engine, media):
     thinning = Thinning(change=0.05, share=0.3)
     with skipping(engine, instead=Skipping(thinning=thinning)) as offline:
         for slot in offline.render(conversation(media)).slots:
-            groups += Thinner(thinning, layers).groups(offline.adapter.tiles(slot.item))
+            thinner, pixels = Thinner(thinning, layers), offline.adapter.tile_inputs(slot.item)[0]
+            groups += thinner.groups(offline.adapter.tiles(slot.item), thinner.shades(pixels))
         with layers.kernels[0].register_forward_pre_hook(
             lambda _, inputs: seen.append(inputs[0].shape[0] * inputs[0].shape[1])
         ):

@@ -41,7 +41,9 @@ class VllmTower:
             inputs = [(modality, item.data) for item in alike]
             # Clips go one by one: some models cannot batch those of different lengths.
             for batch in [inputs] if modality == "image" else [[one] for one in inputs]:
-                for _, count, kwargs in group_and_batch_mm_kwargs(batch, device=self.device):
+                for _, count, kwargs in group_and_batch_mm_kwargs(
+                    batch, device=self.device, pin_memory=self.device.type != "cpu"
+                ):
                     these = slice(len(rows), len(rows) + count)
                     with self._only(items[these], masks[these]):
                         rows.extend(self.model.embed_multimodal(**kwargs))  # type: ignore[operator]

@@ -50,7 +50,7 @@ class Batch:
             assignments[place] = torch.from_numpy(assignment)
         return assignments
 
-    def nearest_cosines(self, place: int, rows: list[int]) -> list[float]:
+    def nearest_cosines(self, place: int, rows: list[int]) -> Tensor:
         """Each sampled row's cosine with the earlier row that the screen finds closest."""
         tokens, norms, sample = self._tokens[place], self._norms[place], np.array(rows)
         queries = np.zeros((_padded(len(sample)), tokens.shape[1]), screen_dtype())
@@ -61,7 +61,7 @@ class Batch:
             block = slice(start, start + len(units))
             write_units(tokens[block], norms[block], units)
             update_nearest(_multiply(units, queries), sample, start, estimates, nearest)
-        return pair_cosines(tokens, norms, sample, nearest).tolist()
+        return torch.from_numpy(pair_cosines(tokens, norms, sample, nearest))
 
 
 def average(tokens: Tensor, order: Tensor, sizes: Tensor, mass: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 import triton
 from torch import Tensor
 
+from vllm_tofu.devices import fetch, send, wait_for
 from vllm_tofu.kernels import gpu_kernels
 from vllm_tofu.kernels.steps import Steps
 
@@ -74,14 +75,18 @@ class Batch:
                 *(self._rows, self._inverse_norms, self._spans_of(range(len(sequences)))),
                 *(self._gram, _padded(width), panel, PRECISION),
             )
-        self.finite = bool(squares.isfinite().all())
+        self._squares = squares
+
+    @property
+    def finite(self) -> bool:
+        return bool(self._squares.isfinite().all())
 
     def scan(self, taus: dict[int, float]) -> Steps[dict[int, Tensor]]:
         """The assignments of the sequences that `taus` names by their place in the batch."""
         device, (total, width), panel = self._rows.device, self._rows.shape, TUNING.panel
         lengths = [self._lengths[place] for place in taus]
         spans = self._spans_of(taus)
-        gaps = self._norms.new_tensor([1 - tau for tau in taus.values()])
+        gaps = send(torch.tensor([1 - tau for tau in taus.values()], dtype=torch.float32), device)
         table, sum_norms = self._empty(total * panel), self._empty(total)
         sums = self._rows.new_zeros((total, width), dtype=torch.float32)
         lengthenings = self._norms * self._inverse_norms
@@ -90,6 +95,7 @@ class Batch:
         products = {"PANEL": panel, "PRECISION": PRECISION}
         for start in range(0, max(lengths), panel):
             if start >= UNINTERRUPTED:
+                wait_for(device)  # The caller goes by the clock.
                 yield
             with torch.cuda.device_of(self._rows):
                 tiles = (panel // TILE, len(taus))
@@ -109,20 +115,21 @@ class Batch:
                     CHUNK=TUNING.chunk,
                     num_warps=TUNING.warps,
                 )
-        return {place: assignment[self._spans[place]].long() for place in taus}
+        (found,) = fetch([assignment])
+        return {place: found[self._spans[place]].long() for place in taus}
 
-    def nearest_cosines(self, place: int, sample: list[int]) -> list[float]:
+    def nearest_cosines(self, place: int, sample: list[int]) -> Tensor:
         """Each sampled row's largest cosine with an earlier row."""
-        span, rows = self._spans[place], torch.as_tensor(sample, device=self._rows.device)
+        span, rows = self._spans[place], send(torch.tensor(sample), self._rows.device)
         tokens, inverse_norms = self._rows[span], self._inverse_norms[span]
         queries = tokens[rows] * inverse_norms[rows, None]
         dots = torch.cat([queries @ part.float().T for part in tokens.split(WIDENED)], dim=1)
         later = torch.arange(len(tokens), device=tokens.device) >= rows[:, None]
-        return dots.mul_(inverse_norms).masked_fill_(later, -1).amax(1).tolist()
+        return dots.mul_(inverse_norms).masked_fill_(later, -1).amax(1)
 
     def _spans_of(self, places: Iterable[int]) -> Tensor:
         spans = [(self._firsts[place], self._lengths[place]) for place in places]
-        return torch.tensor(spans, device=self._rows.device)
+        return send(torch.tensor(spans), self._rows.device)
 
     def _empty(self, size: int) -> Tensor:
         return self._rows.new_empty(size, dtype=torch.float32)

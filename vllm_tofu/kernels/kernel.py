@@ -9,13 +9,24 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from vllm_tofu.devices import fetch, send, take
 from vllm_tofu.errors import TofuError
 from vllm_tofu.kernels.reference import fuse_reference
 from vllm_tofu.kernels.results import Fused, count_rows, first_members
 from vllm_tofu.kernels.steps import Steps, finish
 
-__all__ = ["Fused", "Scanner", "count_rows", "first_members", "fuse", "pool", "self_check"]
+__all__ = [
+    "Fused",
+    "Scanner",
+    "count_rows",
+    "first_members",
+    "fuse",
+    "means_of",
+    "pool",
+    "self_check",
+]
 
+NOT_FINITE = "tokens contain NaN or infinity, so they have no cosine"
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # Multiples of the golden ratio cover a sequence evenly, and never follow a column of its grid.
 SAMPLE = [step * 0.6180339887 % 1 for step in range(1, 129)]
@@ -36,11 +47,12 @@ def fuse(tokens: Tensor, tau: float) -> Fused:
 class _Batch(Protocol):
     """Sequences of one device, dtype and width, as a back end has prepared them."""
 
-    finite: bool
+    @property
+    def finite(self) -> bool: ...
 
     def scan(self, taus: dict[int, float]) -> Steps[dict[int, Tensor]]: ...
 
-    def nearest_cosines(self, place: int, sample: list[int], /) -> list[float]: ...
+    def nearest_cosines(self, place: int, sample: list[int], /) -> Tensor: ...
 
 
 class Scanner:
@@ -51,30 +63,35 @@ class Scanner:
     """
 
     def __init__(
-        self, sequences: Sequence[Tensor], slacks: Sequence[Tensor | None] | None = None
+        self,
+        sequences: Sequence[Tensor],
+        slacks: Sequence[Tensor | None] | None = None,
+        *,
+        vetted: bool = False,
     ) -> None:
+        """`vetted` promises valid values, and saves the wait for the device that checks them."""
         self._slacks = list(slacks or [None] * len(sequences))
         alike = defaultdict(list)
         for index, (tokens, slack) in enumerate(zip(sequences, self._slacks, strict=True)):
             _check_tokens(tokens)
-            if slack is not None:
+            if slack is not None and not vetted:
                 _check_per_row("slack", slack, len(tokens))
             if len(tokens):
                 alike[tokens.device, tokens.dtype, tokens.shape[1]].append(index)
         self.lengths = [len(tokens) for tokens in sequences]
-        self._devices = [tokens.device for tokens in sequences]
+        self._gaps: dict[int, list[float]] = {}
         self._batches: list[tuple[list[int], _Batch]] = []
         for indices in alike.values():
             batch = _backend(sequences[indices[0]]).Batch(
                 [sequences[index].detach() for index in indices],
                 [self._slacks[index] for index in indices],
             )
-            if not batch.finite:
-                raise TofuError("tokens contain NaN or infinity, so they have no cosine")
+            if not (vetted or batch.finite):
+                raise TofuError(NOT_FINITE)
             self._batches.append((indices, batch))
 
     def assign(self, taus: Sequence[float | None]) -> list[Tensor | None]:
-        """Each sequence's [M] int64 assignment at its τ; None skips a sequence."""
+        """Each sequence's [M] int64 assignment at its τ, on the host; None skips a sequence."""
         return finish(self.scan(taus))
 
     def scan(self, taus: Sequence[float | None]) -> Steps[list[Tensor | None]]:
@@ -89,22 +106,30 @@ class Scanner:
             if tau < 1 and length:
                 pending[index] = float(tau)
             else:
-                assignments[index] = torch.arange(length, device=self._devices[index])
+                assignments[index] = torch.arange(length)
         for indices, batch in self._batches:
             wanted = {place: pending[i] for place, i in enumerate(indices) if i in pending}
             if wanted:
                 for place, assignment in (yield from batch.scan(wanted)).items():
-                    assignments[indices[place]] = assignment.to(self._devices[indices[place]])
+                    assignments[indices[place]] = assignment
         return assignments
 
     def neighbour_gaps(self, index: int) -> list[float]:
         """For a sample of rows, about the 1 − τ at which each would join an earlier row."""
+        if not self._gaps:  # Those of all sequences take one wait.
+            indices = [(i, place, b) for own, b in self._batches for place, i in enumerate(own)]
+            found = fetch([self._gaps_of(*each) for each in indices])
+            self._gaps = {i: gaps.tolist() for (i, *_), gaps in zip(indices, found, strict=True)}
+        return self._gaps[index]
+
+    def _gaps_of(self, index: int, place: int, batch: _Batch) -> Tensor:
         length, slack = self.lengths[index], self._slacks[index]
         sample = [*range(length)] if length <= len(SAMPLE) else [int(at * length) for at in SAMPLE]
-        indices, batch = next(entry for entry in self._batches if index in entry[0])
-        cosines = batch.nearest_cosines(indices.index(index), sample)
-        slacks = [1] * len(sample) if slack is None else slack[sample].tolist()
-        return [(1 - c) / room if room else 1 for c, room in zip(cosines, slacks, strict=True)]
+        gaps = 1 - batch.nearest_cosines(place, sample)
+        if slack is None:
+            return gaps
+        room = take(slack, torch.tensor(sample)).to(gaps)
+        return torch.where(room > 0, gaps / room, 1)
 
 
 def pool(tokens: Tensor, assignment: Tensor, mass: Tensor | None = None) -> Fused:
@@ -116,18 +141,23 @@ def pool(tokens: Tensor, assignment: Tensor, mass: Tensor | None = None) -> Fuse
     _check_tokens(tokens)
     if assignment.shape != (len(tokens),):
         raise TofuError(f"{len(tokens)} tokens have an assignment of shape {[*assignment.shape]}")
+    if mass is not None:
+        _check_per_row("mass", mass, len(tokens))
+    on_host = assignment.cpu()
+    if not (sizes := on_host.bincount()).all():
+        raise TofuError("the assignment leaves an output row without members")
+    means = means_of(tokens, on_host, mass) if len(tokens) else tokens.detach().clone()
+    return Fused(means, send(sizes, tokens.device), send(assignment, tokens.device))
+
+
+def means_of(tokens: Tensor, assignment: Tensor, mass: Tensor | None = None) -> Tensor:
+    """`pool`'s rows, for a valid assignment on the host, with no wait for the device."""
+    runs = assignment.argsort(stable=True), assignment.bincount()
+    order, sizes = (send(part, tokens.device) for part in runs)
     if mass is None:
         mass = tokens.new_ones(len(tokens), dtype=torch.float32)
-    else:
-        _check_per_row("mass", mass, len(tokens))
-    assignment = assignment.to(tokens.device)
-    sizes, order = assignment.bincount(), assignment.argsort(stable=True)
-    if not sizes.all():
-        raise TofuError("the assignment leaves an output row without members")
-    if not len(tokens):
-        return Fused(tokens.detach().clone(), sizes, assignment)
-    mass = mass.detach().to(tokens.device, torch.float32).contiguous()
-    return Fused(_backend(tokens).average(tokens.detach(), order, sizes, mass), sizes, assignment)
+    mass = send(mass.detach(), tokens.device).float().contiguous()
+    return _backend(tokens).average(tokens.detach(), order, sizes, mass)
 
 
 def self_check(device: torch.device | str, dtype: torch.dtype) -> None:

@@ -8,6 +8,7 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor
 
+from vllm_tofu.devices import take
 from vllm_tofu.messages import Piece
 from vllm_tofu.methods.series import Grouping, Series
 from vllm_tofu.models.base import Adapter
@@ -79,8 +80,8 @@ class Dropping(Method):
             image = counted.unskipped or counted
             wanted = min(max(count - image.layout_count, 1), image.visual_count)
             chosen = self.choose(image, wanted, (series.rule.seed + index) % 2**63)
-            places = chosen.to(image.rows.device).sort().values
+            places = chosen.cpu().sort().values
             groups = places.new_full((image.visual_count,), DROPPED)
-            groups[places] = torch.arange(len(places), device=places.device)
-            results.append(image.reduced(places, image.visual[places], groups, tau))
+            groups[places] = torch.arange(len(places))
+            results.append(image.reduced(places, take(image.visual, places), groups, tau))
         return results

@@ -8,6 +8,7 @@ import operator
 import torch
 from torch import Tensor
 
+from vllm_tofu.devices import fetch, take
 from vllm_tofu.kernels.kernel import first_members
 from vllm_tofu.methods.series import Series
 from vllm_tofu.rule import Threshold, at_least
@@ -36,7 +37,7 @@ def fill_up(series: Series, keys: Tensor, assignment: Tensor) -> Tensor:
         return assignment
 
     leaders = first_members(assignment)[assignment]
-    rows = torch.arange(len(keys), device=keys.device)
+    rows = torch.arange(len(keys))
     ranks = _by_misfit(keys, leaders).argsort()
     for image, own, least in zip(series.images, series.split(rows), series.least, strict=True):
         _release(leaders, own, ranks, max(least - image.layout_count, 1))
@@ -47,9 +48,9 @@ def fill_up(series: Series, keys: Tensor, assignment: Tensor) -> Tensor:
 def _by_misfit(keys: Tensor, leaders: Tensor) -> Tensor:
     """All rows, first those least like their group's first member. Ties are spread evenly."""
     pairs = zip(keys.split(ROWS_AT_ONCE), leaders.split(ROWS_AT_ONCE), strict=True)
-    cosines = torch.cat([torch.cosine_similarity(a.float(), keys[b].float()) for a, b in pairs])
+    parts = [torch.cosine_similarity(a.float(), take(keys, b).float()) for a, b in pairs]
+    (cosines,) = fetch([torch.cat(parts)])
     spread = (torch.arange(len(keys), dtype=torch.float64) * GOLDEN_RATIO % 1).argsort()
-    spread = spread.to(keys.device)
     return spread[cosines.round(decimals=5)[spread].argsort(stable=True)]
 
 

@@ -15,7 +15,7 @@ class Grouping:
     """What Algorithm 1 found for the V visual rows of a series."""
 
     assignment: Tensor
-    """[V] int64: each row's group, numbered by first appearance."""
+    """[V] int64, on the host: each row's group, numbered by first appearance."""
     tau: float
     mass: Tensor | None = None
     """[V]: each row's weight in its group's mean, if they differ."""

@@ -52,7 +52,7 @@ class Adapter:
         return self.model_config.get_hidden_size()
 
     def layout(self, model: nn.Module, item: Item, rows: Tensor) -> Tensor | None:
-        """[M] bool, on the device of the [M, N] `rows`: which are newlines and separators."""
+        """[M] bool, on any device: which of the [M, N] `rows` are newlines and separators."""
         return None
 
     def tiles(self, item: Item) -> list[Tile]:

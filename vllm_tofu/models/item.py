@@ -1,6 +1,6 @@
 """One image or clip, as vLLM's processor left it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 from vllm.multimodal.inputs import MultiModalKwargsItem
@@ -23,7 +23,16 @@ class Item:
     @property
     def pixels(self) -> Tensor | None:
         """Normalised or not, in any dtype. `None` where a client sent embeddings."""
-        return next((self[key] for key in self.data if key.startswith("pixel_values")), None)
+        return self[key] if (key := self._pixel_key) else None
+
+    def with_pixels(self, pixels: Tensor) -> "Item":
+        changed = {self._pixel_key: replace(self.data[self._pixel_key], data=pixels)}
+        return replace(self, data=MultiModalKwargsItem({**self.data, **changed}))
+
+    @property
+    def _pixel_key(self) -> str | None:
+        keys = (key for key in self.data if key.startswith("pixel_values"))
+        return next(keys, None)
 
     @property
     def mosaic_columns(self) -> int | None:

@@ -19,7 +19,7 @@ class Phi3V(Adapter):
         if item.pixels is None:
             return _like_separators(model.get_submodule("vision_embed_tokens"), rows)
         cells = torch.stack([tile.grid for tile in self.tiles(item)])
-        return ~torch.isin(torch.arange(len(rows)), cells).to(rows.device)
+        return ~torch.isin(torch.arange(len(rows)), cells)
 
     def tiles(self, item: Item) -> list[Tile]:
         pixels = item["pixel_values"]

@@ -13,7 +13,8 @@ from torch.nn.functional import (
     pad,
 )
 
-from vllm_tofu.models.tiles import Tile, as_shown, is_mosaic
+from vllm_tofu.devices import send
+from vllm_tofu.models.tiles import Tile, as_shown
 
 WINDOW = 16
 """In pixels: about two letters of the smallest print that a tile can show."""
@@ -37,12 +38,11 @@ class Mosaic:
     """[T, h·w, PIXEL_FIGURES]."""
 
     @classmethod
-    def of(cls, all_tiles: list[Tile], device: torch.device) -> Self | None:
-        if not is_mosaic(all_tiles):
-            return None
+    def of(cls, all_tiles: list[Tile], all_pixels: Tensor) -> Self:
+        """For tiles that are a mosaic. `all_pixels` is theirs, as [T + 1, 3, h, w]."""
         tiles = [tile for tile in all_tiles if tile.place]
         (thumbnail,) = (tile for tile in all_tiles if not tile.place)
-        pixels = torch.stack([tile.pixels for tile in tiles]).to(device).float()
+        pixels = (all_pixels[1:] if thumbnail is all_tiles[0] else all_pixels[:-1]).float()
         lowest, highest = pixels.amin((0, 2, 3), keepdim=True), pixels.amax((0, 2, 3), keepdim=True)
         pixels = (pixels - lowest) / (highest - lowest).max().clamp(min=1e-6)
 
@@ -71,7 +71,7 @@ class Mosaic:
         numbers = as_shown(torch.arange(grids.numel()).view_as(grids), self.tiles)
         enlarged = interpolate(overview.permute(2, 0, 1)[None], numbers.shape, mode="bilinear")
         below = overview.new_zeros(grids.numel(), overview.shape[-1])
-        below[numbers.flatten()] = enlarged[0].flatten(1).T
+        below.index_copy_(0, send(numbers.flatten(), below.device), enlarged[0].flatten(1).T)
         below = below.unflatten(0, (len(grids), -1))
         return torch.cat([below, overview.mean((0, 1)).expand_as(below), self.figures], dim=2)
 

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from vllm_tofu.devices import fetch, send, take
 from vllm_tofu.errors import TofuError
 from vllm_tofu.messages import Piece
 from vllm_tofu.models.base import Adapter
@@ -44,8 +45,11 @@ class _Plan:
     """What is done for one item."""
 
     item: Item
-    selection: Selection = field(default_factory=lambda: Selection(None))
+    on_device: Item
+    selection: Selection = field(default_factory=Selection)
     tiles: list[Tile] = field(default_factory=list)
+    shades: Tensor | None = None
+    """On the device, until they have become `groups`."""
     groups: Groups = field(default_factory=list)
     """Empty unless tiles are thinned."""
 
@@ -68,51 +72,73 @@ class Encoder:
         self._thinner = Thinner(thinning, layers) if thinning and layers else None
 
     def encode(self, pieces: list[Piece], *, skip: bool = True) -> list[Encoded]:
-        plans = [self._plan(piece) if skip else _Plan(piece.item) for piece in pieces]
-        chosen = [plan.selection.first for plan in plans]
+        plans = [self._plan(piece, skip=skip and piece.job.rule.skip) for piece in pieces]
+        # A selection that starts with the thumbnail needs no shades yet, and so no wait.
+        early = [plan for plan in plans if type(plan.selection) is Selection]
+        evidence = self._fetch([plan.selection.of_pixels() for plan in plans], early)
+        chosen = [plan.selection.first(seen) for plan, seen in zip(plans, evidence, strict=True)]
         rows = self._rows(plans, chosen)
 
         compared = slice(self.adapter.compared_columns)
-        rests = [p.selection.rest(part[:, compared]) for p, part in zip(plans, rows, strict=True)]
-        if later := {n: rest for n, rest in enumerate(rests) if rest is not None}:
+        pairs = zip(plans, rows, strict=True)
+        evidence = self._fetch([p.selection.of_rows(part[:, compared]) for p, part in pairs], plans)
+        rests = {n: plans[n].selection.rest(e) for n, e in enumerate(evidence) if e is not None}
+        if later := {n: rest for n, rest in rests.items() if rest is not None}:
             more = self._rows([plans[n] for n in later], [*later.values()])
             for (n, rest), part in zip(later.items(), more, strict=True):
-                rows[n] = part.where(rest.to(part.device)[:, None], rows[n])
+                rows[n] = part.where(send(rest, part.device)[:, None], rows[n])
                 chosen[n] = None if (first := chosen[n]) is None else first | rest
-        return list(map(self._image, plans, rows, chosen))
+        return self._images(plans, rows, chosen)
 
     def encode_whole(self, item: Item) -> Encoded:
-        return self._image(_Plan(item), self._embed([item])[0], None)
+        return self._images([_Plan(item, item)], self._embed([item]), [None])[0]
 
-    def _plan(self, piece: Piece) -> _Plan:
+    def _plan(self, piece: Piece, *, skip: bool) -> _Plan:
         item = piece.item
-        if not (self._selector and piece.job.rule.skip) or item.pixels is None:
-            return _Plan(item)
+        if not isinstance(item.pixels, Tensor):
+            return _Plan(item, item)
+        # The selection and both rounds of encoding read the pixels, which cross only once.
+        on_device = item.with_pixels(send(item.pixels, self._tower.device))
+        if not (self._selector and skip):
+            return _Plan(item, on_device)
         tiles = self.adapter.tiles(item) if self._tile_encoder else []
-        plan = _Plan(item, self._selector.select(piece, tiles), tiles)
+        plan = _Plan(item, on_device, self._selector.select(piece, on_device, tiles), tiles)
         if self._thinner and is_mosaic(tiles):
-            plan.groups = self._thinner.groups(tiles)
+            plan.shades = self._thinner.shades(self.adapter.tile_inputs(on_device)[0])
         return plan
 
-    def _image(self, plan: _Plan, rows: Tensor, chosen: Tensor | None) -> Encoded:
-        layout = self.adapter.layout(self._tower.model, plan.item, rows)
-        columns = self.adapter.compared_columns
-        work = work_by_row(plan.tiles, plan.groups, len(rows)) if plan.groups else None
-        if chosen is None or chosen.all():
-            return Encoded(rows, layout, columns, work=work)
-        places = chosen.nonzero()[:, 0].to(rows.device)
-        layout = None if layout is None else layout[places]
-        return Encoded(rows[places], layout, columns, chosen, work=work)
+    def _fetch(self, evidence: Masks, thinned: list[_Plan]) -> Masks:
+        """The evidence on the host. In the same wait, those plans get their groups."""
+        found = fetch([*evidence, *(plan.shades for plan in thinned)])
+        for plan, shades in zip(thinned, found[len(evidence) :], strict=True):
+            if self._thinner and shades is not None:
+                plan.shades, plan.groups = None, self._thinner.groups(plan.tiles, shades)
+        return found[: len(evidence)]
+
+    def _images(self, plans: list[_Plan], rows: list[Tensor], chosen: Masks) -> list[Encoded]:
+        model, columns, images = self._tower.model, self.adapter.compared_columns, []
+        for plan, part, mask in zip(plans, rows, chosen, strict=True):
+            work = work_by_row(plan.tiles, plan.groups, len(part)) if plan.groups else None
+            image = Encoded(part, self.adapter.layout(model, plan.item, part), columns, work=work)
+            if mask is not None and not mask.all():
+                places = mask.nonzero()[:, 0]
+                image.rows, image.chosen = take(part, places), mask
+                image.layout = None if image.layout is None else take(image.layout, places)
+            images.append(image)
+        peaks = [torch.stack(image.rows.aminmax()) for image in images]
+        found = fetch([*peaks, *(image.layout for image in images)])
+        for image, peak, layout in zip(images, found, found[len(images) :], strict=False):
+            image.is_finite, image.layout = peak is not None and bool(peak.isfinite().all()), layout
+        return images
 
     def _rows(self, plans: list[_Plan], wanted: Masks) -> list[Tensor]:
         """Each item's [M, N] rows, of which only the wanted ones mean anything."""
         if self._tile_encoder is not None:
             return self._by_tiles(self._tile_encoder, plans, wanted)
-        items = [plan.item for plan in plans]
         if self._store is None:
-            return self._embed(items, wanted)
+            return self._embed([plan.on_device for plan in plans], wanted)
         rows = []
-        for item, mask in zip(items, wanted, strict=True):
+        for item, mask in zip((plan.item for plan in plans), wanted, strict=True):
             key = key_of(item.tensors + ([] if mask is None else [mask]))
             if (stored := self._store.get(key)) is None:
                 self._store.put(key, stored := {"rows": self._embed([item], [mask])[0]})
@@ -137,7 +163,7 @@ class Encoder:
         run = [own for n, own in enumerate(groups) if sources[n] == n and n not in features]
         thinning = self._thinner.running(run) if self._thinner else nullcontext()
         with encoding_only(encoder, sources, features), thinning:
-            rows = self._embed([plan.item for plan in plans])
+            rows = self._embed([plan.on_device for plan in plans])
         for n, key in keys.items():
             if self._store and sources[n] == n:
                 self._store.put(key, {"features": features[n]})
@@ -173,7 +199,9 @@ def encoding_only(
             return output
 
         def fewer(value: object) -> object:
-            return value[[t - tiles.start for t in run]] if isinstance(value, Tensor) else value
+            return (
+                take(value, torch.tensor(run) - tiles.start) if isinstance(value, Tensor) else value
+            )
 
         if run:
             output = forward(*map(fewer, args), **{k: fewer(value) for k, value in kwargs.items()})

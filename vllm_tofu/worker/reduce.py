@@ -5,8 +5,8 @@ from itertools import accumulate, pairwise
 
 from torch import Tensor
 
-from vllm_tofu.errors import Refusal
-from vllm_tofu.kernels.kernel import Scanner
+from vllm_tofu.errors import Refusal, TofuError
+from vllm_tofu.kernels.kernel import NOT_FINITE, Scanner
 from vllm_tofu.kernels.rules import Found, raise_until, search_at_most
 from vllm_tofu.kernels.steps import Steps
 from vllm_tofu.methods import METHODS
@@ -20,10 +20,12 @@ from vllm_tofu.settings import REQUEST_PREFIX
 
 def reduce(batch: list[Series], importance: Importance | None) -> Steps[list[list[Reduced]]]:
     """Reduce several series, scanning them together. A target out of reach is a `Refusal`."""
+    if not all(image.is_finite for series in batch for image in series.images):
+        raise TofuError(NOT_FINITE)
     scans = []
     for series in batch:
         scans.append((yield from _Scan.of(series, importance)))
-    scanner = Scanner([scan.keys for scan in scans], [scan.slack for scan in scans])
+    scanner = Scanner([scan.keys for scan in scans], [scan.slack for scan in scans], vetted=True)
 
     def count(index: int, assignment: Tensor) -> int:
         return scans[index].count(assignment)

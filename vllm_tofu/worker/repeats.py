@@ -29,8 +29,8 @@ def first_equals(tiles: list[list[Tensor] | None]) -> list[int | None]:
 
 
 def changed_frames(frames: Tensor, change: float) -> Tensor:
-    """[T] bool, on the host, for [T, ...] frames."""
-    return changed_blocks(frames.flatten(1)[:, None, None], change).flatten().cpu()
+    """[T] bool, for [T, ...] frames."""
+    return changed_blocks(frames.flatten(1)[:, None, None], change).flatten()
 
 
 def changed_blocks(blocks: Tensor, change: float) -> Tensor:

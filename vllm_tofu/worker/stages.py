@@ -11,6 +11,7 @@ from http import HTTPStatus
 
 import torch
 
+from vllm_tofu.devices import fetch, wait_for
 from vllm_tofu.errors import Refusal
 from vllm_tofu.kernels.steps import Steps
 from vllm_tofu.messages import Failure, Job, Piece, Result, Step, StepReport
@@ -81,7 +82,7 @@ class Stages:
             return StepReport(failure=self._failure(error, from_client))
         # Scanning may take as long as encoding a full step, which stock does beside a prefill.
         seconds = max(self._seconds_per_token * self._step_tokens, SHORTEST_SLICE)
-        self._reduce_until(self._now() + seconds)
+        self._reduce_until(time.perf_counter() + seconds)
         return StepReport(self._hand_out())
 
     def _forget(self, keys: list[str]) -> None:
@@ -93,7 +94,7 @@ class Stages:
         return self._jobs.get(progress.job.key) is progress
 
     def _encode(self, pieces: list[Piece]) -> None:
-        started = self._now()
+        started = time.perf_counter()
         by_method = defaultdict(list)
         for piece in pieces:
             by_method[piece.job.rule.method].append(piece)
@@ -104,7 +105,7 @@ class Stages:
         ]
         if not self._reduces:
             return
-        seconds = (self._now() - started) / sum(piece.item.tokens for piece in pieces)
+        seconds = (time.perf_counter() - started) / sum(piece.item.tokens for piece in pieces)
         # A small or first batch is slow for its size, so the slice follows a fall at once.
         self._seconds_per_token = min(seconds, self._seconds_per_token * 1.1 or seconds)
         complete = []
@@ -128,10 +129,12 @@ class Stages:
         """The smallest goes first, and each gets some of every step, so that none starves."""
         self._reductions.sort(key=lambda found: sum(member.tokens for member in found.members))
         for reduction in list(self._reductions):
-            started = self._now()
-            while self._advance(reduction) and self._now() < deadline:
+            started = time.perf_counter()
+            while self._advance(reduction) and time.perf_counter() < deadline:
                 pass
-            seconds = (self._now() - started) / sum(member.tokens for member in reduction.members)
+            seconds = (time.perf_counter() - started) / sum(
+                member.tokens for member in reduction.members
+            )
             for member in reduction.members:
                 member.fuse_seconds += seconds * member.tokens
 
@@ -168,12 +171,15 @@ class Stages:
                 room -= len(image.rows)
                 share = sizes[index] / progress.tokens
                 results[key, index] = Result(
-                    image.cpu(),
+                    image,
                     encode_seconds=progress.encode_seconds * share,
                     fuse_seconds=progress.fuse_seconds * share,
                 )
                 if not progress.reduced:
                     del self._jobs[key]
+        images = [result.image for result in results.values() if result.image]
+        for image, rows in zip(images, fetch([image.rows for image in images]), strict=True):
+            image.rows = rows
         return results
 
     def _failure(self, error: Exception, from_client: bool) -> Failure:
@@ -191,9 +197,5 @@ class Stages:
     def _raise_if_fatal(self, error: Exception) -> None:
         if isinstance(error, torch.AcceleratorError | torch.distributed.DistError):
             raise error
-        self._now()  # Libraries report a broken device in their own ways, but it fails every wait.
-
-    def _now(self) -> float:
-        if self._device.type != "cpu":
-            torch.accelerator.current_stream(self._device).synchronize()
-        return time.perf_counter()
+        # Libraries report a broken device in their own ways, but it fails every wait.
+        wait_for(self._device)

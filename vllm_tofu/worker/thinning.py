@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d
 
+from vllm_tofu.devices import send
 from vllm_tofu.models.tiles import Tile
 from vllm_tofu.profiles.format import Thinning
 from vllm_tofu.worker.replacing import replacing
@@ -44,11 +45,20 @@ class Thinner:
         clusters = _clusters(positions.flatten(0, 1), thinning.share)
         self._neighbourhoods = clusters.view(positions.shape[:2])
 
-    def groups(self, tiles: list[Tile]) -> Groups:
-        """For the tiles of one image. A thumbnail stays exact, since answers lean on it most."""
+    def shades(self, pixels: Tensor) -> Tensor:
+        """[T, h, w] for an image's [T, 3, ...] tiles: each plain patch's colour, or else -1."""
+        side = pixels.shape[-1] // self._neighbourhoods.shape[1]
+        patches = pixels.unfold(2, side, side).unfold(3, side, side).flatten(4)
+        lows, highs = (part.float() for part in patches.aminmax(dim=4))
+        lowest = lows.amin((0, 2, 3), keepdim=True)
+        spread = (highs - lowest).max().clamp(min=1e-6)
+        steps = (((lows + highs) / 2 - lowest) / spread * SHADES).round().long()
+        colours = sum(steps[:, n] * (SHADES + 1) ** n for n in range(steps.shape[1]))
+        return torch.where((highs - lows).amax(1) <= self._change * spread, colours, -1)
+
+    def groups(self, tiles: list[Tile], shades: Tensor) -> Groups:
+        """From their shades on the host. A thumbnail stays exact, since answers lean on it most."""
         near = self._neighbourhoods
-        pixels = torch.stack([tile.pixels for tile in tiles]).to(self._layers.positions.device)
-        shades = _shades(pixels, near.shape, self._change).cpu()
         alone = -1 - torch.arange(near.numel()).view_as(near)
         labels = torch.where(shades < 0, alone, shades * near.numel() + near)
         found = [each.unique(return_inverse=True)[1] for each in labels]
@@ -67,7 +77,7 @@ class Thinner:
             if all(each is None for each in these):
                 return forward(inputs_embeds, **options)
             index, sizes = _numbered(these, inputs_embeds.shape[1])
-            index, counts = (part.to(inputs_embeds.device) for part in (index, index.bincount()))
+            index, counts = (send(part, inputs_embeds.device) for part in (index, index.bincount()))
             patches = inputs_embeds.flatten(0, 1).float()
             sums = patches.new_zeros(len(counts), patches.shape[1]).index_add_(0, index, patches)
             with self._layers.attending_within(list(counts.split(sizes))):
@@ -91,18 +101,6 @@ def work_by_row(tiles: list[Tile], groups: Groups, tokens: int) -> Tensor:
             height, width = tile.grid.shape
             work[tile.rows] = adaptive_avg_pool2d(shares[None], (height, width))[0][tile.grid >= 0]
     return work
-
-
-def _shades(pixels: Tensor, shape: torch.Size, change: float) -> Tensor:
-    """[T, h, w]: a number for the colour of each plain patch, and -1 for the others."""
-    side = pixels.shape[-1] // shape[1]
-    patches = pixels.unfold(2, side, side).unfold(3, side, side).flatten(4)
-    lows, highs = (part.float() for part in patches.aminmax(dim=4))
-    lowest = lows.amin((0, 2, 3), keepdim=True)
-    spread = (highs - lowest).max().clamp(min=1e-6)
-    steps = (((lows + highs) / 2 - lowest) / spread * SHADES).round().long()
-    colours = sum(steps[:, n] * (SHADES + 1) ** n for n in range(steps.shape[1]))
-    return torch.where((highs - lows).amax(1) <= change * spread, colours, -1)
 
 
 def _clusters(positions: Tensor, share: float) -> Tensor:

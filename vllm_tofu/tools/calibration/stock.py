@@ -12,6 +12,7 @@ from vllm_tofu.integration.offline import Offline
 from vllm_tofu.integration.prompts import RenderedPrompt
 from vllm_tofu.measure.divergence import Likeliest
 from vllm_tofu.methods.importance import features
+from vllm_tofu.models.tiles import is_mosaic
 from vllm_tofu.profiles.format import Costs
 from vllm_tofu.rows import DROPPED, Reduced
 from vllm_tofu.tools.calibration.samples import Sample
@@ -93,9 +94,9 @@ def stock_of(engine: Offline, sample: Sample, store: TensorStore) -> Stock:
 def _cell_examples(engine: Offline, slot: Slot, image: Reduced, effects: Tensor) -> list[Examples]:
     if slot.item.modality != "image" or slot.item.pixels is None:
         return []
-    mosaic = Mosaic.of(engine.adapter.tiles(slot.item), torch.device("cpu"))
-    if mosaic is None:
+    if not is_mosaic(tiles := engine.adapter.tiles(slot.item)):
         return []
+    mosaic = Mosaic.of(tiles, torch.stack([tile.pixels for tile in tiles]))
     cells = torch.stack([tile.grid.flatten() for tile in mosaic.tiles])
     overview = image.rows[mosaic.thumbnail.grid][..., : engine.adapter.compared_columns]
     return [(mosaic.features(overview)[cells >= 0], effects[cells[cells >= 0]])]
