@@ -18,14 +18,17 @@ import time
 import uuid
 import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Coroutine
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import prometheus_client
 import pydantic
 import pytest
 import torch
+from PIL import Image, ImageOps
 
 from tests.server import ROOT
 from vllm_tofu.integration.names import NAMES, NAMES_IN
@@ -41,6 +44,8 @@ PARAMETERS = {
     "_get_mm_prompt_updates": ["self", "mm_items", "hf_processor_mm_kwargs", "out_mm_kwargs"],
     "generate": ["self", "prompt"],
     "EngineCore.add_request": ["self", "request"],
+    "preprocess_add_request": ["self", "request"],
+    "decode": ["self", "bufs"],
     "from_request": ["cls"],
     "check_admission": ["self", "n", "request_id"],
     "_reject_add_in_shutdown": ["self", "request"],
@@ -133,6 +138,7 @@ def attributes_defined(tree):
         if isinstance(node, ast.Module | ast.ClassDef):
             for member in node.body:
                 targets = getattr(member, "targets", [getattr(member, "target", member)])
+                targets = getattr(targets[0], "elts", targets)
                 yield from (getattr(each, "id", getattr(each, "name", "")) for each in targets)
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
             yield node.attr if getattr(node.value, "id", "") == "self" else ""
@@ -161,7 +167,16 @@ def test_the_table_has_every_name_that_is_not_ours_or_a_librarys():
     ]
     libraries += [uuid.UUID, warnings, pydantic.BaseModel, prometheus_client.Gauge, ExceptionGroup]
     libraries += [torch, torch.accelerator, torch.Tensor, torch.nn.Module, staticmethod]
-    libraries += [torch.nn, torch.nn.functional, bytes, str, list, dict, set, Coroutine]
+    libraries += [torch.nn, torch.nn.functional, bytes, str, list, dict, set, Coroutine, Counter]
+    libraries += [
+        np,
+        np.random,
+        np.random.Generator,
+        Image,
+        Image.Image,
+        Image.Resampling,
+        ImageOps,
+    ]
     known = {name for library in libraries for name in dir(library)}
     known |= {name for tree in parsed(ROOT / "vllm_tofu") for name in attributes_defined(tree)}
     for table in NAMES, *NAMES_IN.values():

@@ -1,5 +1,6 @@
 """The core's queue with the worker's real stages. The core is a fake: a CPU has no sleep mode."""
 
+import asyncio
 import random
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -9,9 +10,11 @@ import torch
 from vllm import envs
 from vllm.multimodal.inputs import MultiModalKwargsItem
 
+from vllm_tofu.errors import TofuError
 from vllm_tofu.frontend.cache import FusedCache
+from vllm_tofu.frontend.vouchers import Vouchers
 from vllm_tofu.integration import engine_core as hooks
-from vllm_tofu.integration.carrier import field
+from vllm_tofu.integration.carrier import ROWS, carry, field
 from vllm_tofu.integration.utility import Call, pack, unpack
 from vllm_tofu.messages import Failure, Job, Piece, Result, Status, StepReport, Ticket
 from vllm_tofu.models.item import Item
@@ -267,3 +270,34 @@ def test_a_weight_update_outdates_all_rows(core):
     core.steps()
     assert core.batches == [[10, 80], [80], [90]]
     assert [result.epoch for result in results(late)] == [1, 1]
+
+
+def test_rows_wait_in_the_core_until_their_voucher_is_given_up(core):
+    (piece,), cloakroom = pieces(40), core.state.cloakroom
+    kept, abandoned = (core.state(pack(Call((Ticket(str(n)), piece), voucher=n))) for n in (1, 2))
+    core.state(pack(Call(give_up=[2])))
+    core.steps()
+    image = results([kept, abandoned])[0].image
+    assert (image.rows.shape, image.held_bytes, len(cloakroom)) == ((40, 0), 40 * 16 * 4, 1)
+
+    image.voucher = torch.tensor(1)
+    request = SimpleNamespace(mm_features=[SimpleNamespace(data=carry(image, {}))])
+    hooks.redeem(Mock(), core, request)
+    core.state(pack(Call(give_up=[1])))
+    assert torch.equal(request.mm_features[0].data[ROWS].data, piece.item.pixels)
+    with pytest.raises(TofuError, match="does not hold"):
+        cloakroom.rows(1)
+
+
+def test_a_voucher_is_given_up_when_its_last_user_lets_go():
+    async def given_up():
+        batches = []
+        vouchers = Vouchers(batches.append)
+        held, dropped = vouchers.issue(), [vouchers.issue(), vouchers.issue()]
+        numbers = set(map(int, dropped))
+        del dropped
+        await asyncio.sleep(0.01)
+        assert list(map(set, batches)) == [numbers]
+        assert int(held) not in numbers
+
+    asyncio.run(given_up())

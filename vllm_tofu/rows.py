@@ -90,6 +90,9 @@ class Reduced:
     tau: float | None
     work: Tensor | None = None
     """As in `Encoded`."""
+    voucher: Tensor | None = None
+    held_bytes: int = 0
+    """In a front end, `rows` may have no columns. The core then holds them under this voucher."""
 
     @property
     def tokens_encoded(self) -> int:
@@ -104,7 +107,7 @@ class Reduced:
     @property
     def nbytes(self) -> int:
         parts = self.rows, self.kept, self.groups, self.work
-        return sum(part.nbytes for part in parts if part is not None)
+        return self.held_bytes + sum(part.nbytes for part in parts if part is not None)
 
 
 def _spread(values: Tensor, places: Tensor, length: int, filler: int) -> Tensor:

@@ -59,6 +59,23 @@ def qwen3_moe(folder: Path) -> None:
     (folder / "model.safetensors").unlink()
 
 
+def qwen3_8b_widths(folder: Path) -> None:
+    """Its rows are as wide as Qwen3-VL-8B's, for measuring what moving them costs."""
+    images = hf.Qwen2VLImageProcessor(size=AREA | {"longest_edge": 512 * 512}, patch_size=16)
+    encoder = ENCODER | {"depth": 3, "deepstack_visual_indexes": [0, 1, 2], "hidden_size": 32}
+    save(
+        folder,
+        hf.Qwen3VLForConditionalGeneration,
+        hf.Qwen3VLProcessor,
+        images,
+        hf.Qwen3VLVideoProcessor(size=AREA),
+        encoder | {"out_hidden_size": 4096, "num_position_embeddings": 64},
+        **{"hidden_size": 4096, "intermediate_size": 32, "num_hidden_layers": 3, "head_dim": 32},
+        **{"num_attention_heads": 1, "num_key_value_heads": 1},
+        rope_parameters=ROPE | {"mrope_interleaved": True},
+    )
+
+
 def qwen3_5(folder: Path) -> None:
     save_qwen3(folder, hf.Qwen3_5ForConditionalGeneration, {}, **text.HYBRID)
 

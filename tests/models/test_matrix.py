@@ -251,6 +251,8 @@ def the_start_finds_out_what_the_family_is(engine, family):
     assert ("video" in traits.modalities) is family.video
     assert bool(traits.geometry) is family.drawn
     assert traits.tile_encoder or not family.tiled
+    assert (traits.thumbnail is not None) is family.tiled
+    assert traits.positions_by_grid is (family.mrope and "minicpm" not in family.checkpoint)
     assert ("some rows are layout" in traits.findings) is family.layout
     assert ("tokens keep their positions" in traits.findings) is family.gaps
 

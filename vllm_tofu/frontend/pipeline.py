@@ -94,6 +94,7 @@ class Pipeline:
             names += _names(job, reduced[job.key])
             report.images += [ImageReport.of(i, job.key in known) for i in reduced[job.key]]
         shorter = self.rewrite(prompt, images, names, wishes)
+        report.positions = "keep" if self._keeps_positions(prompt, images, wishes) else "close"
         report.kv_bytes_saved = sum(
             layers.bytes_for(prompt.length) - layers.bytes_for(shorter.length)
             for layers in self.kv_layers
@@ -103,13 +104,7 @@ class Pipeline:
     def rewrite(self, prompt: P, images: list[Reduced], names: list[str], wishes: Wishes) -> P:
         """The prompt with these rows for its slots. Equal `names` promise equal rows."""
         slots, adapter = prompt.slots, self.rules.adapter
-        merged = sum(s.item.tokens - len(i.rows) for s, i in zip(slots, images, strict=True))
-        keep = self.positions.keeps(
-            wishes.choice.wants_positions,
-            self._unfused_positions(prompt),
-            prompt.length - merged,
-            wishes.answer,
-        )
+        keep = self._keeps_positions(prompt, images, wishes)
         replacements = [
             Replacement(image, f"{name}-kept", adapter.positions_taken(slot.item) - len(image.rows))
             if keep
@@ -121,6 +116,11 @@ class Pipeline:
     def set_epoch(self, epoch: int) -> None:
         self.cache.advance(epoch)
         self.metrics.cache_bytes.set(self.cache.nbytes)
+
+    def _keeps_positions(self, prompt: Prompt, images: list[Reduced], wishes: Wishes) -> bool:
+        merged = sum(s.item.tokens - len(i.rows) for s, i in zip(prompt.slots, images, strict=True))
+        unfused, length = self._unfused_positions(prompt), prompt.length - merged
+        return self.positions.keeps(wishes.choice.wants_positions, unfused, length, wishes.answer)
 
     def _unfused_positions(self, prompt: Prompt) -> int:
         taken = self.rules.adapter.positions_taken

@@ -30,6 +30,7 @@ class ImageReport:
 class Report:
     rule: str
     preset: str | None = None
+    positions: str = "keep"
     images: list[ImageReport] = field(default_factory=list)
     queue_seconds: float = 0
     encode_seconds: float = 0
@@ -59,7 +60,7 @@ class Report:
         self.fuse_seconds += other.fuse_seconds
 
     def extend(self, other: "Report") -> None:
-        self.rule, self.preset = other.rule, other.preset
+        self.rule, self.preset, self.positions = other.rule, other.preset, other.positions
         self.images += other.images
         self.kv_bytes_saved += other.kv_bytes_saved
         self.add_times(other)
@@ -68,6 +69,7 @@ class Report:
         return {
             "rule": self.rule,
             "preset": self.preset,
+            "positions": self.positions,
             "tokens_in": self.tokens_in,
             "tokens_encoded": self.tokens_encoded,
             "tokens_out": self.tokens_out,

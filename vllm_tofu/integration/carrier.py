@@ -11,16 +11,24 @@ from vllm.multimodal.inputs import (
 )
 
 from vllm_tofu.models.item import MOSAIC_COLUMNS, RESOLUTION
+from vllm_tofu.rows import Reduced
 
-ROWS = "tofu_rows"
+ROWS, VOUCHER = "tofu_rows", "tofu_voucher"
 
 
 def field(data: Tensor, *, keep_on_cpu: bool = False) -> MultiModalFieldElem:
     return MultiModalFieldElem(data=data, field=MultiModalBatchedField(keep_on_cpu=keep_on_cpu))
 
 
-def carry(rows: Tensor, extra: dict[str, MultiModalFieldElem]) -> MultiModalKwargsItem:
-    return MultiModalKwargsItem({ROWS: field(rows), **extra})
+def carry(image: Reduced, extra: dict[str, MultiModalFieldElem]) -> MultiModalKwargsItem:
+    voucher = {} if image.voucher is None else {VOUCHER: field(image.voucher)}
+    return MultiModalKwargsItem({ROWS: field(image.rows), **voucher, **extra})
+
+
+def redeem(features: Iterable[MultiModalFeatureSpec], rows_of: Callable[[int], Tensor]) -> None:
+    for item in (feature.data for feature in features):
+        if item is not None and VOUCHER in item:
+            item[ROWS] = field(rows_of(int(item.pop(VOUCHER).data)))
 
 
 def rows_in(features: Iterable[MultiModalFeatureSpec]) -> int:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from vllm import envs
 
+from vllm_tofu.core.cloakroom import Cloakroom
 from vllm_tofu.core.queue import Backlog, EncodeQueue
 from vllm_tofu.integration import carrier, kv_cache, workers
 from vllm_tofu.integration.state import ATTRIBUTE, State
@@ -29,6 +30,7 @@ from vllm_tofu.profiles.choice import choose
 from vllm_tofu.settings import Config
 
 if TYPE_CHECKING:
+    from vllm.v1.engine import EngineCoreRequest
     from vllm.v1.engine.core import EngineCore, EngineCoreProc
     from vllm.v1.request import Request
 
@@ -42,6 +44,7 @@ class CoreState:
         self._core, self.status = core, status
         step_tokens = workers.step_tokens(core.vllm_config)
         self.queue = EncodeQueue(self._execute, step_tokens, status.max_series_tokens)
+        self.cloakroom = Cloakroom()
         self.closed = False
         self._watchers: list[Future[Frames]] = []
         self._arrived: list[tuple[Request, int]] = []
@@ -49,8 +52,20 @@ class CoreState:
     def __call__(self, frames: Frames) -> Future[Frames]:
         message, reply = unpack(Call, frames), Future[Frames]()
         if message.submit:
-            result = self._submit(*message.submit)
-            result.add_done_callback(lambda done: reply.set_result(pack(done.result())))
+            number = message.voucher
+
+            def answer(done: Future[Result]) -> None:
+                result = done.result()
+                reply.set_result(
+                    pack(result if number is None else self.cloakroom.hand_in(number, result))
+                )
+
+            if number is not None:
+                self.cloakroom.reserve(number)
+            self._submit(*message.submit).add_done_callback(answer)
+        elif message.give_up:
+            self.cloakroom.give_up(message.give_up)
+            reply.set_result([])
         elif message.release:
             self.queue.release(message.release)
             reply.set_result([])
@@ -168,6 +183,15 @@ def reject_request(
     """One that has made its first trip was accepted long ago."""
     accepted = core.vllm_config.shutdown_timeout and carrier.rows_in(request.mm_features)
     return not accepted and original(core, request)
+
+
+def redeem(
+    original: Callable[..., object], core: "EngineCore", request: "EngineCoreRequest"
+) -> object:
+    """On the input thread, where an error fails only its request."""
+    if state := CORE.get(core):
+        carrier.redeem(request.mm_features or [], state.cloakroom.rows)
+    return original(core, request)
 
 
 def add_request(

@@ -15,7 +15,8 @@ from vllm_tofu.frontend.waiting import Place
 from vllm_tofu.integration.front_end import as_vllm_errors
 from vllm_tofu.integration.prompts import PromptDict, RenderedPrompt
 from vllm_tofu.integration.served import ServedFrontEnd
-from vllm_tofu.integration.utility import Call, unpack
+from vllm_tofu.integration.utility import Call
+from vllm_tofu.measure.workers import run_all
 from vllm_tofu.messages import SHUTTING_DOWN, Piece, Result, Ticket
 
 if TYPE_CHECKING:
@@ -97,23 +98,16 @@ class Exchange:
         engine, ticket = self._ticket
 
         async def submit(piece: Piece) -> Result:
-            result = unpack(Result, await front_end.call(engine, Call(submit=(ticket, piece))))
+            result = await front_end.submit(engine, ticket, piece)
             if result.failure:
                 raise result.failure.as_error()
             return result
 
         front_end.load[engine] += tokens
         try:
-            async with asyncio.TaskGroup() as group:
-                calls = []
-                for piece in pieces:
-                    calls.append(group.create_task(submit(piece)))
-                    await asyncio.sleep(0)  # Packing copies the pixels, and others' streams wait.
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+            return await run_all(pieces, submit, len(pieces))
         finally:
             front_end.load[engine] -= tokens
-        return [call.result() for call in calls]
 
     def _stop_expiry(self) -> None:
         if self._expiry:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from inspect import signature
 from typing import Self
 
 import torch
@@ -27,6 +28,8 @@ class TileLayers:
         stacks = [m for name, m in tile_encoder.named_modules() if name.split(".")[-1] == "encoder"]
         tables = [p for name, p in tile_encoder.named_parameters() if "position_embedding" in name]
         if len(stacks) != 1 or len(tables) != 1:
+            return None
+        if next(iter(signature(stacks[0].forward).parameters), None) != "inputs_embeds":
             return None
         kernels = [m for m in stacks[0].modules() if isinstance(m, MMEncoderAttention)]
         table = tables[0].detach().flatten(0, -2)

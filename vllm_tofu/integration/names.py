@@ -21,8 +21,8 @@ NAMES = {
         "speculative_config"
     ),
     f"{_CONFIG}.model:ModelConfig": (
-        "architecture dtype get_head_size get_hidden_size get_total_num_hidden_layers "
-        "get_total_num_kv_heads hf_config hf_text_config max_model_len multimodal_config "
+        "architecture dtype get_hidden_size is_encoder_decoder "
+        "hf_config hf_text_config max_model_len multimodal_config "
         "quantization revision runner_type served_model_name supports_multimodal_inputs "
         "logprobs_mode max_logprobs uses_mrope using_transformers_backend"
     ),
@@ -30,11 +30,14 @@ NAMES = {
         "mm_encoder_only mm_encoder_tp_mode mm_hasher_algorithm mm_processor_cache_gb "
         "mm_processor_cache_type mm_processor_kwargs mm_tensor_ipc video_pruning_rate"
     ),
-    f"{_CONFIG}.cache:CacheConfig": "cache_dtype",
     f"{_CONFIG}.compilation:CompilationConfig": "compile_mm_encoder cudagraph_mm_encoder",
     f"{_CONFIG}.lora:LoRAConfig": "enable_tower_connector_lora",
-    f"{_CONFIG}.parallel:ParallelConfig": "distributed_executor_backend",
-    f"{_CONFIG}.scheduler:SchedulerConfig": "max_num_batched_tokens max_num_seqs policy",
+    f"{_CONFIG}.parallel:ParallelConfig": (
+        "decode_context_parallel_size distributed_executor_backend enable_elastic_ep"
+    ),
+    f"{_CONFIG}.scheduler:SchedulerConfig": (
+        "disable_hybrid_kv_cache_manager max_num_batched_tokens max_num_seqs policy"
+    ),
     f"{_CONFIG}.speculative:SpeculativeConfig": "num_speculative_tokens",
     # Borrowed M-RoPE: the key that declares it, and the interface that a runner asks for.
     "vllm.transformers_utils.config": "mrope_section",
@@ -87,7 +90,12 @@ NAMES = {
     "vllm.multimodal.hasher:MultiModalHasher": "hash_kwargs",
     "vllm.multimodal.inputs": "get_data get_num_embeds is_embed keep_on_cpu mm_position offset",
     "vllm.multimodal.parse": "get_all_items_for_hash get_image_size",
-    "vllm.multimodal.processing.context": "ctx get_hf_processor get_merged_mm_kwargs parse_mm_data",
+    "vllm.multimodal.processing.context": (
+        "allowed_mm_limits ctx get_hf_processor get_merged_mm_kwargs parse_mm_data"
+    ),
+    "vllm.multimodal.processing.processor": "dummy_inputs get_dummy_inputs",
+    "vllm.multimodal.processing.dummy_inputs": "get_dummy_text",
+    "vllm.multimodal.registry:MultiModalRegistry": "create_processor",
     # The utility call.
     f"{_ENGINE}.core_client:InprocClient": "engine_core shutdown",
     f"{_ENGINE}.core_client:MPClient": "core_engines ensure_alive resources utility_results",
@@ -100,7 +108,11 @@ NAMES = {
     "vllm.v1.request:Request": (
         "arrival_time is_finished mm_features num_computed_tokens priority"
     ),
-    "vllm.v1.executor.abstract:Executor": "collective_rpc is_sleeping",
+    "vllm.v1.executor.abstract:Executor": "collective_rpc get_kv_cache_specs is_sleeping",
+    "vllm.v1.kv_cache_interface": (
+        "attention_chunk_size block_size sliding_window unpadded_page_size_bytes"
+    ),
+    "vllm.transformers_utils.configs.deepseek_v4": "mm_prefix_span_leading_pad_modulus",
     "vllm.v1.worker.worker_base:WorkerBase": "device get_model",
     "vllm.distributed.parallel_state:GroupCoordinator": "is_first_rank is_last_rank",
     "vllm.model_executor.models.llava:LlavaForConditionalGeneration": (

@@ -63,6 +63,8 @@ PATCHES = {
         f"{_CORE}:EngineCoreProc._process_engine_step": "engine_core:step",
         f"{_CORE}:EngineCoreProc._reject_add_in_shutdown": "engine_core:reject_request",
         f"{_CORE}:EngineCoreProc._reject_utility_in_shutdown": "engine_core:reject_utility",
+        "vllm.v1.serial_utils:MsgpackDecoder.decode": "utility:decode",
+        f"{_CORE}:EngineCore.preprocess_add_request": "engine_core:redeem",
         f"{_CORE}:EngineCore.add_request": "engine_core:add_request",
         f"{_CORE}:EngineCore.reset_mm_cache": "engine_core:reset_cache",
         f"{_CORE}:EngineCore.reset_encoder_cache": "engine_core:reset_cache",

@@ -45,13 +45,14 @@ class RenderedPrompt:
 
     @cached_property
     def slots(self) -> list[Slot]:
-        return [
-            Slot(
-                Item(modality, self.data["mm_kwargs"][modality][index], place.get_num_embeds()),
-                self.data["mm_hashes"][modality][index],
-            )
-            for modality, index, place in self.places
-        ]
+        slots = []
+        for modality, index, place in self.places:
+            tokens = torch.tensor(self.data["prompt_token_ids"][_span(place)])[_is_embed(place)]
+            words = tokens != tokens.mode().values
+            data = self.data["mm_kwargs"][modality][index]
+            item = Item(modality, data, len(tokens), words if words.any() else None)
+            slots.append(Slot(item, self.data["mm_hashes"][modality][index]))
+        return slots
 
     @property
     def positions_taken(self) -> int:
@@ -75,7 +76,7 @@ class RenderedPrompt:
             if new.gap is not None:
                 unfused = tokens[span].clone(), _is_embed(place), survives[span].clone()
                 extra = position_fields(items[modality][index], *unfused, new.gap)
-            items[modality][index] = carrier.carry(new.reduced.rows, extra)
+            items[modality][index] = carrier.carry(new.reduced, extra)
             hashes[modality][index] = new.hash
 
         before = torch.cat([torch.zeros(1, dtype=torch.long), survives.cumsum(0)]).numpy()

@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from vllm.exceptions import VLLMClientError
 from vllm.multimodal.inputs import PlaceholderRange
 
 from vllm_tofu.errors import TofuError
-from vllm_tofu.frontend.pipeline import Courier, Pipeline, Rewritten, Wishes
+from vllm_tofu.frontend.pipeline import Courier, Limits, Pipeline, Rewritten, Wishes
 from vllm_tofu.frontend.rules import Choice
 from vllm_tofu.integration.prompts import PromptDict, RenderedPrompt
 from vllm_tofu.integration.specimens import SMALL, Specimens, picture
@@ -34,11 +34,13 @@ class Proof:
     courier: Courier
     answer: Callable[[PromptDict], Awaitable[Steps]]
     """Greedy, with the prompt as it is."""
+    _findings: list[str] = field(default_factory=list)
 
     async def run(self) -> None:
         """Switches off what is not confirmed, and raises if that leaves nothing."""
         traits, confirmed = self.adapter.traits, []
-        findings, gaps_hold = list(traits.findings), True
+        findings, gaps_hold = self._findings, True
+        findings += traits.findings
         for modality in traits.modalities:
             try:
                 gaps_hold &= await self._check(modality)
@@ -55,15 +57,21 @@ class Proof:
         findings.append(f"tokens {'cannot keep' if closed else 'keep'} their positions")
         self.adapter.learn(replace(traits, modalities=tuple(confirmed), findings=tuple(findings)))
         message = "tofu: %s gives stock's answers through both trips, for %s; %s"
-        logger.info(message, name, " and ".join(confirmed), "; ".join(findings))
+        level = logging.WARNING if any("not fused" in f for f in findings) else logging.INFO
+        logger.log(level, message, name, " and ".join(confirmed), "; ".join(findings))
 
     async def _check(self, modality: str) -> bool:
         """Whether gaps in the positions work too."""
         prompt, other = (self.specimens.render(modality, picture(SMALL, n)) for n in (0, 1))
+        if prompt.length + ANSWER_TOKENS > self.pipeline.positions.max_length:
+            raise TofuError(f"its test takes {prompt.length} tokens, so raise --max-model-len")
         stock = await self.answer(prompt.data)
-        fused = await self.pipeline.run(prompt, Wishes(UNMERGED), self.courier)
+        unlimited = replace(self.pipeline, limits=Limits(*[prompt.length] * 3))
+        fused = await unlimited.run(prompt, Wishes(UNMERGED), self.courier)
         # The other picture comes between the trips, in case the encoder leaves something behind.
         noise = max(NOISE * _distance(stock, await self.answer(other.data)), LEAST_NOISE)
+        if noise == LEAST_NOISE:
+            self._findings.append(f"the test of {modality} is weak: pictures barely change answers")
         if (found := _distance(stock, await self.answer(fused.prompt.data))) > noise:
             raise TofuError(f"at τ = 1 its answer differs from stock's by {found:.3f}")
         if self.pipeline.positions.gaps != "optional":
@@ -90,4 +98,10 @@ class Proof:
 
 
 def _distance(stock: Steps, other: Steps) -> float:
-    return max(until_parting(stock, other))
+    return max(until_parting(_as_shares(stock), _as_shares(other)))
+
+
+def _as_shares(steps: Steps) -> Steps:
+    """A server may be set to give logits."""
+    shares = (torch.tensor([*likeliest.values()]).log_softmax(0).tolist() for _, likeliest in steps)
+    return [(token, dict(zip(likeliest, next(shares), strict=True))) for token, likeliest in steps]

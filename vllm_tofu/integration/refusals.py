@@ -7,11 +7,14 @@ from vllm import envs
 from vllm_tofu.errors import TofuError
 from vllm_tofu.frontend.rules import Rules
 from vllm_tofu.models import adapter_for
+from vllm_tofu.models.generic import Generic
 from vllm_tofu.profiles.choice import candidates
 from vllm_tofu.settings import Config
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+FEWEST_LOGPROBS = 5
 
 
 def obstacle(is_encoder_decoder: bool, text_config: object) -> str | None:
@@ -33,6 +36,10 @@ def check(vllm_config: "VllmConfig", config: Config, served_names: list[str]) ->
     rules = Rules(config, adapter_for(model), None)
     candidates(config.profile, model)
     for refused, reason in (
+        (
+            isinstance(rules.adapter, Generic) and 0 <= model.max_logprobs < FEWEST_LOGPROBS,
+            f"testing {model.architecture} at start needs --max-logprobs {FEWEST_LOGPROBS} or more",
+        ),
         (envs.VLLM_USE_RUST_FRONTEND, "VLLM_USE_RUST_FRONTEND runs no Python plugin"),
         (model.runner_type != "generate", "only --runner generate is supported"),
         (

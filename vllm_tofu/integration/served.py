@@ -5,6 +5,7 @@ import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,8 +13,10 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from vllm_tofu.errors import TofuError
 from vllm_tofu.frontend.audit import Auditor
+from vllm_tofu.frontend.vouchers import Vouchers
 from vllm_tofu.frontend.waiting import Place, WaitingRoom
 from vllm_tofu.integration.audits import AuditRequests
+from vllm_tofu.integration.flags import FROM_COMMAND_LINE
 from vllm_tofu.integration.front_end import FrontEnd
 from vllm_tofu.integration.prompts import PromptDict
 from vllm_tofu.integration.proof import ANSWER_TOKENS
@@ -35,9 +38,14 @@ class ServedFrontEnd(FrontEnd):
         self.load: Counter[bytes] = Counter()
         """The visual tokens that wait at each data-parallel engine."""
         self._client, self._outputs = engine.engine_core, engine.output_processor
+        parallel = self.vllm_config.parallel_config
+        self._is_only_engine = (
+            len(self._client.core_engines) == 1 and not parallel.enable_elastic_ep
+        )
         self._first_status: asyncio.Task[None] | None = None
         self._background: set[asyncio.Task[object]] = set()
-        self.closing = self.proof_begun = False
+        self.closing = False
+        self.proof: asyncio.Task[None] | None = None
         self.audits = AuditRequests(engine)
         self.auditor = Auditor(self.audits)
         SERVED.set(self._outputs, self)
@@ -52,6 +60,15 @@ class ServedFrontEnd(FrontEnd):
 
     async def call(self, engine: bytes, message: Call) -> Frames:
         return await call(self._client, engine, message)
+
+    async def submit(self, engine: bytes, ticket: Ticket, piece: Piece) -> Result:
+        # Among several engines, the second trip may go to another, and must carry its rows.
+        voucher = self._vouchers.issue() if self._is_only_engine else None
+        message = Call((ticket, piece), None if voucher is None else int(voucher))
+        result = unpack(Result, await self.call(engine, message))
+        if result.image:
+            result.image.voucher = voucher
+        return result
 
     def in_background(self, work: Coroutine[object, None, object]) -> None:
         async def unless_dead() -> None:
@@ -69,7 +86,12 @@ class ServedFrontEnd(FrontEnd):
         self.room.leave(place)
         self._outputs._update_admission_stats()
 
+    def _give_up(self, vouchers: list[int]) -> None:
+        if not self.closing:
+            self.in_background(self.call(self._client.core_engines[0], Call(give_up=vouchers)))
+
     async def _connect(self) -> None:
+        self._vouchers = Vouchers(self._give_up)
         await self._ask_status(None)
         self.in_background(self._follow())
 
@@ -83,6 +105,7 @@ class ServedFrontEnd(FrontEnd):
 
 
 SERVED = State(ServedFrontEnd)
+_within_proof = ContextVar("tofu_proof", default=False)
 
 
 def start(
@@ -98,18 +121,22 @@ def start(
 async def prove_first(original: Callable[..., Awaitable[object]], engine: "AsyncLLM") -> object:
     """A server awaits this before it listens. So does each request, the proof's own among them."""
     front_end = SERVED.get(engine.renderer)
-    if front_end and not front_end.proof_begun:
-        front_end.proof_begun = True
-        await front_end.connect()
-
-        async def answer(prompt: PromptDict) -> Steps:
-            return await front_end.audits.greedy(prompt, None)([], ANSWER_TOKENS)
-
+    if front_end and not _within_proof.get():
+        front_end.proof = front_end.proof or asyncio.create_task(_prove(front_end))
         try:
-            await front_end.prove(_ProofCourier(front_end), answer)
+            await asyncio.shield(front_end.proof)
         except TofuError as error:
-            raise SystemExit(f"tofu: {error}") from None
+            raise SystemExit(f"tofu: {error}") if FROM_COMMAND_LINE else error from None
     return await original(engine)
+
+
+async def _prove(front_end: ServedFrontEnd) -> None:
+    async def answer(prompt: PromptDict) -> Steps:
+        return await front_end.audits.greedy(prompt, None)([], ANSWER_TOKENS)
+
+    _within_proof.set(True)
+    await front_end.connect()
+    await front_end.prove(_ProofCourier(front_end), answer)
 
 
 @dataclass

@@ -5,17 +5,19 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import get_args
+from typing import Literal, get_args
 
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, normalize
+from vllm.multimodal.inputs import MultiModalFeatureSpec
 
 from vllm_tofu.errors import TofuError
 from vllm_tofu.integration.specimens import LARGE, SMALL, Specimens, picture
 from vllm_tofu.models.generic import VISUAL, Generic, Geometry, Traits
 from vllm_tofu.models.item import Item
+from vllm_tofu.models.tiles import is_mosaic
 from vllm_tofu.worker.encode import Tower, encoding_only
 from vllm_tofu.worker.replacing import replacing
 
@@ -42,13 +44,21 @@ class Survey:
         for modality in (name for name in VISUAL if allowed.get(name)):
             with self._trying(f"{modality} is not fused"):
                 size = SMALL if modality == "video" else LARGE
-                pairs[modality] = [self._encode(modality, picture(size, seed)) for seed in (0, 1)]
+                pair = [self._encode(modality, picture(size, seed)) for seed in (0, 1)]
+                if len({rows.shape[1] for each in (pair, *pairs.values()) for _, rows in each}) > 1:
+                    raise TofuError("its rows are not as wide as a picture's")
+                pairs[modality] = pair
         traits = Traits()
         if pairs:
             (first, rows), _ = next(iter(pairs.values()))
             traits = Traits(tuple(pairs), rows.shape[1])
             self._find_layout([(a, b) for (_, a), (_, b) in pairs.values()])
-            traits = replace(traits, geometry=self._geometry(traits, first, rows))
+            with self._trying("nothing is skipped"):
+                traits = replace(traits, geometry=self._geometry(traits, first, rows))
+                traits = replace(traits, thumbnail=self._thumbnail(traits, first))
+            if "image_grid_thw" in first.data and self._adapter.model_config.uses_mrope:
+                with self._trying("a picture is taken to need a position for each row"):
+                    traits = self._with_grid_positions(traits)
             traits = replace(traits, tile_encoder=self._tile_encoder(pairs))
         self._adapter.learn(traits := replace(traits, findings=tuple(self._findings)))
         return traits
@@ -82,7 +92,7 @@ class Survey:
             self._adapter.layout_rows = normalize(constant.unique(dim=0))
         self._findings.append(f"{'some' if len(constant) else 'no'} rows are layout")
 
-    def _geometry(self, traits: Traits, item: Item, rows: Tensor) -> Geometry | None:
+    def _geometry(self, traits: Traits, item: Item, rows: Tensor) -> Geometry:
         """The one under which a spot changes the rows that stand for its pixels."""
         shown = picture(LARGE, 0)
         left, top, right, bottom = (round(at * LARGE[n % 2]) for n, at in enumerate(SPOT))
@@ -93,13 +103,33 @@ class Survey:
             self._adapter.learn(replace(traits, geometry=geometry))
             try:
                 expected = self._rows_that_differ(item, spotted)
-            except (AttributeError, KeyError, RuntimeError, ValueError):  # Its fields are others.
+            except Exception:  # Its fields and its config are another family's.
                 continue
             most = by_change[: len(expected) // 2]
             if 0 < len(most) < item.tokens / 6 and torch.isin(most, expected).float().mean() > 0.6:
                 return geometry
-        self._findings.append("which pixels a row stands for is unknown, so none are skipped")
+        raise TofuError("which pixels a row stands for is unknown")
+
+    def _thumbnail(self, traits: Traits, item: Item) -> Literal[0, -1] | None:
+        """A page's tiles are too alike to show this, so it is settled here."""
+        for place in (0, -1):
+            self._adapter.learn(replace(traits, thumbnail=place))
+            if is_mosaic(self._adapter.tiles(item)):
+                return place
         return None
+
+    def _with_grid_positions(self, traits: Traits) -> Traits:
+        prompt = self._specimens.render("image", picture(SMALL, 0))
+        (slot,), ((modality, _, place),) = prompt.slots, prompt.places
+        self._adapter.learn(traits := replace(traits, positions_by_grid=True))
+        feature = MultiModalFeatureSpec(slot.item.data, modality, slot.hash, place)
+        positions, _ = self._tower.model.get_mrope_input_positions(  # type: ignore[operator]
+            prompt.data["prompt_token_ids"], [feature]
+        )
+        text = prompt.length - slot.item.tokens
+        if int(positions.max()) + 1 != text + self._adapter.positions_taken(slot.item):
+            raise TofuError("its grid does not tell")
+        return traits
 
     def _rows_that_differ(self, item: Item, other: Item) -> Tensor:
         rows = [torch.arange(0)]

@@ -15,6 +15,7 @@ class Savings(BaseModel):
     """A response's `tofu` object."""
 
     rule: str = ""
+    positions: str | None = None
     tokens_in: int
     tokens_out: int
     tokens_encoded: int | None = None

@@ -1,7 +1,6 @@
 """Any model that has no entry of its own. What it knows, `integration/survey.py` has found out."""
 
 from dataclasses import dataclass
-from itertools import product
 from math import isqrt
 from typing import TYPE_CHECKING, Literal
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, normalize
 
+from vllm_tofu.devices import send
 from vllm_tofu.models.base import Adapter
 from vllm_tofu.models.item import Item
 from vllm_tofu.models.qwen import Qwen2VL
@@ -35,7 +35,11 @@ class Traits:
     modalities: tuple[str, ...] = ()
     row_width: int | None = None
     geometry: Geometry | None = None
+    thumbnail: Literal[0, -1] | None = None
+    """Its place among the tiles of a split picture."""
     tile_encoder: str | None = None
+    positions_by_grid: bool = False
+    """A picture takes as many positions as its longer side has rows."""
     findings: tuple[str, ...] = ()
     """For the log."""
 
@@ -62,19 +66,26 @@ class Generic(Adapter):
 
     def layout(self, model: nn.Module, item: Item, rows: Tensor) -> Tensor | None:
         if self.layout_rows is None:
-            return None
-        return (normalize(rows.float()) @ self.layout_rows.T).amax(dim=1) > SAME_ROW
+            return item.words
+        known = (normalize(rows.float()) @ self.layout_rows.T).amax(dim=1) > SAME_ROW
+        return known if item.words is None else known | send(item.words, rows.device)
+
+    def positions_taken(self, item: Item) -> int:
+        """At most, unless the grid is known to decide."""
+        if self.traits.positions_by_grid and item.modality == "image":
+            return Qwen2VL(self.model_config).positions_taken(item)
+        return item.tokens
 
     def tiles(self, item: Item) -> list[Tile]:
         if self.traits.geometry == "blocks" and item.modality == "image":
             return Qwen2VL(self.model_config).tiles(item)
-        return _squares(item) if self.traits.geometry == "squares" else []
+        return _squares(item, self.traits.thumbnail) if self.traits.geometry == "squares" else []
 
     def hides_class_attention(self) -> str:
         return "this model's encoder is not known to have one"
 
 
-def _squares(item: Item) -> list[Tile]:
+def _squares(item: Item, thumbnail: int | None) -> list[Tile]:
     """None, unless the item's pixels divide evenly among its rows."""
     pixels = item.pixels
     if pixels is None or pixels.ndim < 3 or pixels.shape[-3] != 3:
@@ -86,20 +97,21 @@ def _squares(item: Item) -> list[Tile]:
     if count * shape[0] * shape[1] != item.tokens:
         return []
     tiles = [Tile(tile, grid(n * item.tokens // count, *shape)) for n, tile in enumerate(pixels)]
-    if item.modality == "image" and count > 2:
-        _place(tiles, adaptive_avg_pool2d(pixels.float(), SKETCH))
+    if thumbnail is not None and item.modality == "image" and count > 2:
+        _place(tiles, adaptive_avg_pool2d(pixels.float(), SKETCH), thumbnail)
     return tiles
 
 
-def _place(tiles: list[Tile], sketches: Tensor) -> None:
-    """Makes them a mosaic, if the first or the last shows what the others do together."""
-    count, errors = len(tiles) - 1, {}
-    for start, columns in product((0, 1), (n for n in range(1, count + 1) if count % n == 0)):
-        strips = sketches[start : start + count].split(columns)
-        joined = torch.cat([torch.cat(list(strip), dim=2) for strip in strips], dim=1)
-        whole = sketches[0 if start else -1]
-        errors[start, columns] = float((adaptive_avg_pool2d(joined, SKETCH) - whole).abs().mean())
-    start, columns = min(errors, key=lambda way: errors[way])
-    if errors[start, columns] <= LIKENESS * float(sketches.max() - sketches.min()):
-        for n, tile in enumerate(tiles[start : start + count]):
+def _place(tiles: list[Tile], sketches: Tensor, thumbnail: int) -> None:
+    """Makes the others a mosaic, of the shape in which they show what the thumbnail does."""
+    others, count = slice(1, None) if thumbnail == 0 else slice(-1), len(tiles) - 1
+
+    def error(columns: int) -> float:
+        strips = [torch.cat(list(strip), dim=2) for strip in sketches[others].split(columns)]
+        joined = adaptive_avg_pool2d(torch.cat(strips, dim=1), SKETCH)
+        return float((joined - sketches[thumbnail]).abs().mean())
+
+    columns = min((n for n in range(1, count + 1) if count % n == 0), key=error)
+    if error(columns) <= LIKENESS * float(sketches.max() - sketches.min()):
+        for n, tile in enumerate(tiles[others]):
             tile.place = divmod(n, columns)

@@ -16,14 +16,20 @@ class Item:
     modality: str
     data: MultiModalKwargsItem
     tokens: int
+    words: Tensor | None = None
+    """[M] bool: the rows that stand on other tokens than the usual one, such as a frame's time."""
 
     def __getitem__(self, key: str) -> Tensor:
         return self.data[key].data
 
     @property
     def pixels(self) -> Tensor | None:
-        """Normalised or not, in any dtype. `None` where a client sent embeddings."""
+        """Normalised or not, in any dtype. `None` for embeddings, and under an unusual name."""
         return self[key] if (key := self._pixel_key) else None
+
+    @property
+    def is_embeddings(self) -> bool:
+        return f"{self.modality}_embeds" in self.data
 
     def with_pixels(self, pixels: Tensor) -> "Item":
         changed = {self._pixel_key: replace(self.data[self._pixel_key], data=pixels)}

@@ -206,6 +206,8 @@ def encoding_only(
         if run:
             output = forward(*map(fewer, args), **{k: fewer(value) for k, value in kwargs.items()})
             features.update(zip(run, output, strict=True))
+        if not features:
+            raise TofuError("the encoder's first call has no tile to run")
         blank = torch.zeros_like(next(iter(features.values())))
         return torch.stack([blank if (s := sources[t]) is None else features[s] for t in tiles])
 

@@ -78,7 +78,7 @@ class Stages:
             if step.pieces:
                 self._encode(step.pieces)
         except Exception as error:
-            from_client = any(piece.item.pixels is None for piece in step.pieces)
+            from_client = any(piece.item.is_embeddings for piece in step.pieces)
             return StepReport(failure=self._failure(error, from_client))
         # Scanning may take as long as encoding a full step, which stock does beside a prefill.
         seconds = max(self._seconds_per_token * self._step_tokens, SHORTEST_SLICE)
@@ -112,7 +112,7 @@ class Stages:
         for piece, image in encoded:
             progress = self._jobs.setdefault(piece.job.key, _Progress(piece.job))
             progress.encoded[piece.index] = image
-            progress.from_client |= piece.item.pixels is None
+            progress.from_client |= piece.item.is_embeddings
             progress.encode_seconds += seconds * piece.item.tokens
             if len(progress.encoded) == len(piece.job.sizes):
                 complete.append(progress)

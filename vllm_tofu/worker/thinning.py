@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d
 
 from vllm_tofu.devices import send
+from vllm_tofu.kernels.kernel import means_of
 from vllm_tofu.models.tiles import Tile
 from vllm_tofu.profiles.format import Thinning
 from vllm_tofu.worker.replacing import replacing
@@ -77,11 +78,10 @@ class Thinner:
             if all(each is None for each in these):
                 return forward(inputs_embeds, **options)
             index, sizes = _numbered(these, inputs_embeds.shape[1])
-            index, counts = (send(part, inputs_embeds.device) for part in (index, index.bincount()))
-            patches = inputs_embeds.flatten(0, 1).float()
-            sums = patches.new_zeros(len(counts), patches.shape[1]).index_add_(0, index, patches)
+            means = means_of(inputs_embeds.flatten(0, 1), index)
+            index, counts = (send(part, means.device) for part in (index, index.bincount()))
             with self._layers.attending_within(list(counts.split(sizes))):
-                output = forward((sums / counts[:, None]).to(inputs_embeds.dtype)[None], **options)
+                output = forward(means[None], **options)
 
             def spread(hidden: Tensor) -> Tensor:
                 return hidden[0, index].view(inputs_embeds.shape)

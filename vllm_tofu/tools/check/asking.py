@@ -1,6 +1,7 @@
 """One greedy question about one picture, with all that the checks compare."""
 
 import json
+import math
 import secrets
 import time
 from dataclasses import dataclass
@@ -18,6 +19,10 @@ from vllm_tofu.measure.setting import Setting, format_setting
 ANSWER_TOKENS = 16
 
 
+class CannotCheck(TofuError):
+    """The server is set up in a way that hides what is compared. That is no fault of its own."""
+
+
 @dataclass(frozen=True)
 class Heard:
     chat: Json
@@ -33,14 +38,29 @@ class Heard:
 class Asker:
     client: Client
 
-    async def ask(self, url: str, text: str, setting: Setting, *, streamed: bool = False) -> Heard:
-        """With every cache cold."""
-        parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": text}]
-        body: Json = {"messages": [{"role": "user", "content": parts}], "max_tokens": ANSWER_TOKENS}
-        chat = prepared(body, self.client.model, setting, secrets.token_hex(16))
+    async def ask(
+        self,
+        url: str,
+        text: str,
+        setting: Setting,
+        *,
+        streamed: bool = False,
+        opening: str = "",
+        nonce: str = "",
+    ) -> Heard:
+        """Every cache is cold, unless an earlier request had this `nonce`."""
+        picture = {"type": "image_url", "image_url": {"url": url}}
+        before, after = ([{"type": "text", "text": said}] * bool(said) for said in (opening, text))
+        message = {"role": "user", "content": [*before, picture, *after]}
+        body: Json = {"messages": [message], "max_tokens": ANSWER_TOKENS}
+        chat = prepared(body, self.client.model, setting, nonce or secrets.token_hex(16))
         try:
             return await self.send(chat, streamed=streamed)
         except RequestFailed as error:
+            if "is not allowed here" in str(error):
+                raise CannotCheck(
+                    "the server's `allow` must have tau, keep and positions"
+                ) from None
             label = format_setting(setting) or "no setting"
             raise TofuError(f"a request with {label} failed: {error}") from None
 
@@ -50,6 +70,9 @@ class Asker:
         with expecting("a chat completion with log-probabilities"):
             reply = from_chat(response, time.perf_counter() - started)
             steps = steps_in(response)
+        likeliest = steps[0][1].values()
+        if max(likeliest) > 0 or sum(map(math.exp, likeliest)) > 1.01:
+            raise CannotCheck("the server gives logits: start it without --logprobs-mode")
         tofu = check_savings(reply.tofu, "")
         return Heard(chat, reply.text, steps, reply.prompt_tokens, tofu, reply.seconds)
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Literal
 
@@ -12,8 +13,10 @@ from vllm_tofu.measure.reading import written_and_read
 from vllm_tofu.measure.setting import STOCK, Setting, parse_setting
 from vllm_tofu.tools.check.asking import Asker, Heard
 
-OFF, UNMERGED, WITH_GAPS = map(parse_setting, (STOCK, "tau=1,positions=keep", "keep=0.4"))
-DESCRIBE = "Describe this picture in detail."
+OFF, UNMERGED, WITH_GAPS = map(
+    parse_setting, (STOCK, "tau=1,positions=keep", "keep=0.5,positions=keep")
+)
+DESCRIBE, OPENING = "Describe this picture in detail.", "Here is a picture."
 NOISE_FACTOR, LEAST_BOUND = 3, 0.005
 """A difference passes up to this many times stock's from itself, plus this."""
 
@@ -54,7 +57,7 @@ class Checks:
         described = await self.asker.ask(self._urls[0], DESCRIBE, OFF)
         default = await self._in_turn({})
         yield _counts([described, *stock], [fused, *default])
-        yield await self._cache_hit(fused, max(noise, await self._from_itself(described)))
+        yield await self._cache_hit(fused, noise)
         yield await self._positions(fused, described, noise)
         yield _savings(stock, default)
         yield self._small_print(stock, default)
@@ -70,11 +73,11 @@ class Checks:
         streamed = half_streamed and index % 2 == 1
         return await self.asker.ask(self._urls[index], QUESTION, setting, streamed=streamed)
 
-    async def _from_itself(self, heard: Heard) -> float:
-        return _apart([heard], [await self.asker.send(heard.chat)])
-
-    async def _cache_hit(self, fused: Heard, noise: float) -> Finding:
-        subject, hit = "a cache hit gives the same", await self.asker.send(fused.chat)
+    async def _cache_hit(self, earlier: Heard, noise: float) -> Finding:
+        """After another opening, vLLM's prefix cache cannot answer in place of the rows."""
+        subject, ask = "a cache hit gives the same", partial(self.asker.ask, opening=OPENING)
+        hit = await ask(self._urls[0], DESCRIBE, WITH_GAPS, nonce=earlier.chat["cache_salt"])
+        fused = await ask(self._urls[0], DESCRIBE, WITH_GAPS)
         if not all(image.cached for image in hit.tofu.images):
             cause = "there was none: the cache is off, or another API server answered"
             return Finding("untested", subject, cause)
@@ -87,6 +90,8 @@ class Checks:
         """Writing runs under the server's graphs and drafts, and takes its positions from another
         source than reading does. Across gaps, the two agree only if both are right."""
         subject, found = "kept positions hold while decoding", []
+        if fused.tofu.positions != "keep" or fused.tofu.tokens_out == fused.tofu.tokens_in:
+            return Finding("untested", subject, "this server left no gaps")
         for heard in fused, stock:
             _, written, read = await written_and_read(self.asker.client, heard.chat)
             if written.tokens != read.tokens or not written.tokens:

@@ -27,7 +27,7 @@ async def _check(args: argparse.Namespace) -> None:
     from vllm_tofu.measure.client import connect
     from vllm_tofu.measure.journal import write_whole
     from vllm_tofu.tools.check import summary
-    from vllm_tofu.tools.check.asking import Asker
+    from vllm_tofu.tools.check.asking import Asker, CannotCheck
     from vllm_tofu.tools.check.checks import Checks, Finding
     from vllm_tofu.tools.check.pictures import labelled_scene
 
@@ -43,6 +43,8 @@ async def _check(args: argparse.Namespace) -> None:
                 async for finding in checks.run():
                     findings.append(finding)
                     console.print(str(finding))
+            except CannotCheck:
+                raise
             except TofuError as error:
                 findings.append(Finding("FAILED", "the server answers", str(error)))
                 console.print(str(findings[-1]))
