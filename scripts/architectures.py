@@ -15,7 +15,7 @@ from tests.models.families import FAMILIES
 
 PAGE = Path(__file__).parents[1] / "docs" / "compatibility.md"
 LISTED = re.compile(r"(?<=<!-- architectures -->\n).*(?=<!-- end -->)", re.DOTALL)
-# What `refusals.obstacle` finds in a model's config, as it shows in the model's source.
+# What the start refuses, as it shows in a model's source.
 OBSTACLES = {
     "EncDecMultiModalProcessor": "refused: cross-attention",
     "mm_prefix_span_leading_pad_modulus": "refused: pads an image by its place in the prompt",

@@ -1,7 +1,7 @@
 """The CPU time that the two trips take outside the worker: python -m benchmarks.serving.trips
 
-The model has Qwen3-VL-8B's patches and rows, and next to no layers. As on one GPU, the worker is
-the core's main thread, so the core's share is that of its other threads. Linux only.
+The model has Qwen3-VL-8B's patches and rows, and next to no layers. On one GPU the core's main
+thread is the worker, so the core's share is that of its other threads. Linux only.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from vllm_tofu.measure.setting import STOCK, parse_setting
 from vllm_tofu.tools.bench.rounds import Spread
 from vllm_tofu.tools.bench.timing import send
 
-ROUNDS, SIDES = 15, (STOCK, "tau=1")
+ROUNDS, SIDES = 12, (STOCK, "tau=1")
 
 
 def milliseconds(pid: int, *, main_thread: bool) -> float:
@@ -29,7 +29,7 @@ def milliseconds(pid: int, *, main_thread: bool) -> float:
 
 
 async def main() -> None:
-    flags = "--distributed-executor-backend", "uni", "--dtype", "bfloat16", "--max-model-len", 4096
+    flags = "--dtype", "float32", "--max-model-len", 4096
     with (
         tempfile.TemporaryDirectory() as folder,
         serve(checkpoint("qwen3-vl-8b-widths"), *flags, env={"OMP_NUM_THREADS": "1"}) as server,

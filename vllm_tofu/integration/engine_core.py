@@ -152,9 +152,10 @@ def starting(core: "EngineCore", config: Config) -> Iterator[None]:
     longest = min(rpc(workers.start, args=(profile, config.max_item_tokens)))
     yield
     rpc(workers.free_workspace)
-    layers = kv_cache.layers_of(core.model_executor.get_kv_cache_specs(), core.vllm_config)
     text = profile.model_dump_json() if profile else None
-    CORE.set(core, CoreState(core, Status(text, weights, longest, layers, traits)))
+    CORE.set(
+        core, CoreState(core, Status(text, weights, longest, kv_cache.layers_of(core), traits))
+    )
 
 
 def has_work(original: Callable[..., bool], core: "EngineCoreProc") -> bool:

@@ -108,11 +108,9 @@ NAMES = {
     "vllm.v1.request:Request": (
         "arrival_time is_finished mm_features num_computed_tokens priority"
     ),
-    "vllm.v1.executor.abstract:Executor": "collective_rpc get_kv_cache_specs is_sleeping",
-    "vllm.v1.kv_cache_interface": (
-        "attention_chunk_size block_size sliding_window unpadded_page_size_bytes"
-    ),
-    "vllm.transformers_utils.configs.deepseek_v4": "mm_prefix_span_leading_pad_modulus",
+    "vllm.v1.executor.abstract:Executor": "collective_rpc is_sleeping",
+    "vllm.v1.kv_cache_interface": "block_size unpadded_page_size_bytes",
+    "vllm.v1.core.single_type_kv_cache_manager": "attention_chunk_size sliding_window",
     "vllm.v1.worker.worker_base:WorkerBase": "device get_model",
     "vllm.distributed.parallel_state:GroupCoordinator": "is_first_rank is_last_rank",
     "vllm.model_executor.models.llava:LlavaForConditionalGeneration": (
@@ -133,6 +131,12 @@ NAMES_IN = {
     "0.32.0": {
         f"{_CONFIG}.vllm:VllmConfig": "use_v2_model_runner",
         f"{_CONFIG}.speculative:SpeculativeConfig": "uses_draft_kv_cache",
+        "vllm.v1.executor.abstract:Executor": "get_kv_cache_specs",
     },
-    "0.36.0": {f"{_ENGINE}.core:EngineCore": "deferred_step"},
+    "0.36.0": {
+        f"{_ENGINE}.core:EngineCore": "deferred_step",
+        "vllm.v1.executor.abstract:Executor": "get_kv_cache_layer_configs",
+        "vllm.v1.kv_cache_interface": "manager_config params spec",
+        "vllm.models.deepseek_v4.common.vl_model": "mm_prefix_span_leading_pad_modulus",
+    },
 }

@@ -17,22 +17,16 @@ if TYPE_CHECKING:
 FEWEST_LOGPROBS = 5
 
 
-def obstacle(is_encoder_decoder: bool, text_config: object) -> str | None:
-    """Why an architecture cannot work, where that is known before it is loaded."""
-    if is_encoder_decoder:
-        return "it reads images by cross-attention, and has no rows for them in the prompt"
-    if getattr(text_config, "mm_prefix_span_leading_pad_modulus", 0):
-        return "it pads each image by its place in the prompt, which fusion changes"
-    return None
-
-
 def check(vllm_config: "VllmConfig", config: Config, served_names: list[str]) -> None:
     model, lora = vllm_config.model_config, vllm_config.lora_config
     multimodal = model.multimodal_config
     if not model.supports_multimodal_inputs:
         raise TofuError("this engine takes no images, so there is nothing to fuse")
-    if reason := obstacle(model.is_encoder_decoder, model.hf_text_config):
-        raise TofuError(f"{model.architecture} cannot be served: {reason}")
+    if model.is_encoder_decoder:
+        raise TofuError(
+            f"{model.architecture} cannot be served: it reads images by cross-attention, and has "
+            "no rows for them in the prompt"
+        )
     rules = Rules(config, adapter_for(model), None)
     candidates(config.profile, model)
     for refused, reason in (

@@ -73,6 +73,9 @@ class Survey:
             self._findings.append(f"{otherwise}: {str(error) or type(error).__name__:.200}")
 
     def _item(self, modality: str, shown: Image.Image) -> Item:
+        owners = self._tower.model, self._adapter.model_config.hf_text_config
+        if any(getattr(owner, "mm_prefix_span_leading_pad_modulus", 0) for owner in owners):
+            raise TofuError("it is padded by its place in the prompt, which fusion changes")
         slots = self._specimens.render(modality, shown).slots
         if len(slots) != 1:
             raise TofuError("it does not become one run of rows in the prompt")

@@ -29,6 +29,19 @@ def slots_follow_positions(vllm_config: "VllmConfig") -> bool:
     return drafter.uses_draft_kv_cache()
 
 
+def kv_specs_and_policies(core: "EngineCore") -> list[tuple[object, object]]:
+    """Each layer's format, and what has its window. Until 0.34 the two are one object."""
+    executor = core.model_executor
+    if hasattr(executor, "get_kv_cache_specs"):
+        return [
+            (spec, spec) for worker in executor.get_kv_cache_specs() for spec in worker.values()
+        ]
+    layers = (
+        layer for worker in executor.get_kv_cache_layer_configs() for layer in worker.values()
+    )
+    return [(layer.spec, layer.manager_config.params) for layer in layers]
+
+
 def installed_is_unsupported() -> str | None:
     from vllm.version import __version__
 
