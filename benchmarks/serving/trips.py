@@ -1,26 +1,28 @@
 """The CPU time that the two trips take outside the worker: python -m benchmarks.serving.trips
 
-The model has Qwen3-VL-8B's patches and rows, and next to no layers. On one GPU the core's main
-thread is the worker, so the core's share is that of its other threads. Linux only.
+The model has Qwen3-VL-8B's patches and rows, and next to no layers. As on one GPU, the worker is
+the core's main thread, so the core's share is that of its other threads. With --own-process the
+worker is apart, as under tensor parallelism, and rows pass between the two. Linux only.
 """
 
+import argparse
 import asyncio
-import tempfile
 from pathlib import Path
 
 import psutil
+from PIL import Image
 from rich.console import Console
 
-from benchmarks.serving.common import QUESTION, RESULTS, squares, store
+from benchmarks.serving.common import QUESTION, RESULTS, store
 from benchmarks.serving.rows import chat, take_turns
 from tests.checkpoints import checkpoint
-from tests.server import serve
+from tests.server import PICTURES, serve
 from vllm_tofu.measure.client import connect
 from vllm_tofu.measure.setting import STOCK, parse_setting
 from vllm_tofu.tools.bench.rounds import Spread
 from vllm_tofu.tools.bench.timing import send
 
-ROUNDS, SIDES = 12, (STOCK, "tau=1")
+ROUNDS, SIDES = 9, (STOCK, "tau=1")
 
 
 def milliseconds(pid: int, *, main_thread: bool) -> float:
@@ -29,12 +31,14 @@ def milliseconds(pid: int, *, main_thread: bool) -> float:
 
 
 async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--own-process", action="store_true")
+    apart = parser.parse_args().own_process
+    # With this at 1, vLLM gives a CPU's worker a process of its own.
+    env = {"OMP_NUM_THREADS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": str(int(apart))}
     flags = "--dtype", "float32", "--max-model-len", 4096
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        serve(checkpoint("qwen3-vl-8b-widths"), *flags, env={"OMP_NUM_THREADS": "1"}) as server,
-    ):
-        prompt = [*squares(Path(folder), 13, 512), QUESTION]
+    prompt = [Image.open(PICTURES[0]).resize((2048, 1664)), QUESTION]
+    with serve(checkpoint("qwen3-vl-8b-widths"), *flags, env=env) as server:
         children = psutil.Process(server.pid).children()
         (core,) = (child.pid for child in children if "EngineCore" in " ".join(child.cmdline()))
 
@@ -59,7 +63,7 @@ async def main() -> None:
     }
     for where, spread in added.items():
         Console(markup=False).print(f"{where}: {spread:.1f} ms more than stock")
-    store(RESULTS / "serving-trips.json", added_ms=added, samples=found)
+    store(RESULTS / f"serving-trips{'-apart' * apart}.json", added_ms=added, samples=found)
 
 
 if __name__ == "__main__":

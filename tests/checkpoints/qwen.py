@@ -61,7 +61,7 @@ def qwen3_moe(folder: Path) -> None:
 
 def qwen3_8b_widths(folder: Path) -> None:
     """Its rows are as wide as Qwen3-VL-8B's, for measuring what moving them costs."""
-    images = hf.Qwen2VLImageProcessor(size=AREA | {"longest_edge": 512 * 512}, patch_size=16)
+    images = hf.Qwen2VLImageProcessor(size=AREA | {"longest_edge": 2048 * 2048}, patch_size=16)
     encoder = ENCODER | {"depth": 3, "deepstack_visual_indexes": [0, 1, 2], "hidden_size": 32}
     save(
         folder,
