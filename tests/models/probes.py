@@ -80,14 +80,12 @@ def kv_saved(engine, media, question, tau):
 
 def bidirectional_ranges(engine, media, tau):
     """What a GPU's attention would be given, which a CPU's ignores, and the rows' places."""
-    from vllm.v1.worker.gpu.attn_utils import compute_mm_prefix_ranges
-
     assert engine.llm.llm_engine.model_config.is_mm_prefix_lm
     with results_of(engine.llm.llm_engine.input_processor, "process_inputs") as requests:
         engine.ask(media, tau=tau)
     (request,), placeholders = requests, {stock_rows(engine, name)[1] for name in media}
     rows = [n for n, token in enumerate(request.prompt_token_ids) if token in placeholders]
-    return compute_mm_prefix_ranges([""], {"": request.mm_features})[0], rows
+    return [r for f in request.mm_features for r in f.mm_position.extract_embeds_range()], rows
 
 
 @torch.inference_mode()

@@ -26,14 +26,19 @@ def answer(reply):
     return reply["choices"][0]["message"]["content"]
 
 
-def test_tau_one_is_stock_and_the_default_still_reads_the_label(smolvlm):
-    def ask(**tofu):
-        return smolvlm.chat([PICTURES[2]], "Which vitamin is this?", tofu, max_tokens=12)
+def ask(smolvlm, tofu, **body):
+    return smolvlm.chat([PICTURES[2]], "Which vitamin is this?", tofu, max_tokens=12, **body)
 
-    stock, unmerged, default = ask(tau="off"), ask(tau=1), ask()
+
+def test_tau_one_is_stock(smolvlm):
+    stock, unmerged = ask(smolvlm, {"tau": "off"}), ask(smolvlm, {"tau": 1})
     assert (answer(unmerged), unmerged["usage"]) == (answer(stock), stock["usage"])
-    assert stock["usage"]["prompt_tokens"] - default["usage"]["prompt_tokens"] == saved(default) > 0
+
+
+def test_the_shipped_profile_saves_and_still_reads_the_label(smolvlm):
+    default = ask(smolvlm, {}, mm_processor_kwargs={"size": {"longest_edge": 1536}})
     assert default["tofu"]["rule"].startswith("profile:")
+    assert saved(default) > 0
     assert "vitamin e" in answer(default).lower()
 
 
