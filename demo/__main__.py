@@ -1,4 +1,4 @@
-"""Starts a server, asks about three pictures with and without fusion, and stops it."""
+"""Starts a server, asks about three pictures with and without the plugin, and stops it."""
 
 import base64
 import time
@@ -14,7 +14,7 @@ from tests.server import serve
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PICTURES = ["528c608a.jpg", "844a1cce.jpg", "dcace9b5.jpg"]
 QUESTION = "Name the product in each of the three pictures."
-RESOLUTION = '{"size": {"longest_edge": 1024}}'
+RESOLUTION = '{"size": {"longest_edge": 1536}}'
 
 
 def image_part(name: str) -> dict:
@@ -37,10 +37,8 @@ def ask(client: OpenAI, tau: str) -> list[str]:
         tofu["rule"],
         reply.choices[0].message.content.strip(),
         f"{tofu['tokens_out']} of {tofu['tokens_in']}",
-        f"{tofu['tokens_in'] - tofu['tokens_out']}",
-        f"{reply.usage.prompt_tokens}",
+        f"{tofu['encoder_work']:.0%}",
         f"{seconds:.1f} s",
-        f"{tofu['fuse_ms']:.0f} ms",
     ]
 
 
@@ -49,19 +47,18 @@ def main() -> None:
     console.print(f"Starting vLLM with {MODEL}; this takes a minute or two.")
     with (
         console.status("Starting") as status,
-        serve(MODEL, "--mm-processor-kwargs", RESOLUTION) as server,
+        serve(MODEL, "--mm-processor-kwargs", RESOLUTION, "--dtype", "float32") as server,
     ):
         client = OpenAI(base_url=f"{server.url}/v1", api_key="unused")
-        status.update("Asking without fusion")
+        status.update("Asking stock")
         stock = ask(client, "off")
-        status.update("Asking with fusion")
+        status.update("Asking with the plugin")
         fused = ask(client, "auto")
-    table = Table("", "stock", "fused", title=QUESTION, show_lines=True)
-    rows = ["rule", "answer", "visual tokens", "saved", "prompt tokens", "time", "of it, fusing"]
+    table = Table("", "stock", "with the plugin", title=QUESTION, show_lines=True)
+    rows = ["rule", "answer", "visual tokens", "the encoder's work", "time"]
     for row in zip(rows, stock, fused, strict=True):
         table.add_row(*map(Text, row))
     console.print(table)
-    console.print("This small model spends most of its time in the encoder, before any fusion.")
 
 
 main()

@@ -66,7 +66,7 @@ def counted(builder, left, right, *rest):
     return dot(builder, left, right, *rest)
 
 InterpreterBuilder.create_dot = counted
-for tokens in 256, 512, 768:
+for tokens in 128, 192, 256:
     products = 0
     finish(gpu.Batch([torch.eye(64).repeat(tokens // 64, 1)], [None]).scan({0: 0.9}))
     print(products)
@@ -128,8 +128,8 @@ def test_compiles_ahead_of_time(launches, capability, dtype):
     assert len(programs) == 6
     for program in programs.values():
         assert program.asm["cubin"]
-        # The most that a block may have on an A10, L4 or RTX card.
-        assert program.metadata.shared <= 99 * 1024
+        # The most that a block may have on an H100, and on an A10, L4 or RTX card.
+        assert program.metadata.shared <= (227 if capability == 90 else 99) * 1024
     assert ("wgmma" if capability == 90 else "mma.sync") in programs["token_cosines"].asm["ptx"]
 
 
