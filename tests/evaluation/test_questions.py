@@ -121,7 +121,6 @@ def test_keeps_numbers_as_written_and_reads_keys_in_any_case(file, capsys):
     [
         (b"\n", "no questions"),
         (b"\xff\xfe{\0", "UTF-8"),
-        (b'{"a":' + b"[" * 5000, ":1: the JSON is nested too deeply"),
         (b"x" * 6001, ":1: a line may have at most 6,000"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -130,6 +129,12 @@ def test_refuses_a_file_that_is_no_json_lines(file, data, message, monkeypatch):
     monkeypatch.setattr("vllm_tofu.measure.jsonl.MAX_LINE_CHARS", 6000)
     file.write_bytes(data)
     with pytest.raises(TofuError, match=message):
+        load_questions(file)
+
+
+def test_refuses_json_that_is_nested_too_deeply(file):
+    file.write_bytes(b'{"a":' + b"[" * 10**6)
+    with pytest.raises(TofuError, match=":1: the JSON is nested too deeply"):
         load_questions(file)
 
 

@@ -24,7 +24,13 @@ from vllm_tofu.profiles.format import Costs
 from vllm_tofu.tools.calibration.calibrate import Calibrator
 from vllm_tofu.tools.calibration.split import group_by_image
 
-STEMS = ("patch_embedding", "patch_embeddings.projection", "patch_embed", "patch_embedder")
+STEMS = (
+    "patch_embedding",
+    "patch_embeddings.projection",
+    "patch_embed",
+    "patch_embedder",
+    "patch_conv",
+)
 COSTS = Costs(encoder=1, language_model=1)
 
 
@@ -116,8 +122,13 @@ def follow_the_spot(engine):
 def counting_input(engine):
     """How many tiles, or patches, reach the encoder's first layer in each call."""
     stem = next(m for name, m in engine.model.named_modules() if name.endswith(STEMS))
-    batches = []
-    with stem.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0]))):
+    batches, forward = [], stem.forward
+
+    def counted(pixels, *rest):
+        batches.append(len(pixels))
+        return forward(pixels, *rest)
+
+    with patch.object(stem, "forward", counted):
         yield batches
 
 
