@@ -19,6 +19,7 @@ from tests.server import PICTURES
 from vllm_tofu.integration import carrier
 from vllm_tofu.integration.llm_engine import OFFLINE
 from vllm_tofu.integration.offline import Offline
+from vllm_tofu.integration.tower import VllmTower
 from vllm_tofu.measure.inputs import load_queries
 from vllm_tofu.profiles.format import Costs
 from vllm_tofu.tools.calibration.calibrate import Calibrator
@@ -154,9 +155,12 @@ def calibrate(engine, tolerances):
         patch("vllm_tofu.tools.calibration.samples.DESCRIPTION_TOKENS", 4),
     ):
         for tolerance in tolerances:
-            with counting_input(engine) as batches:
+            # Stored tiles still pass through the model, and stored pictures do not.
+            by_tiles = offline.adapter.tile_encoder(engine.model)
+            counting = counting_input(engine) if by_tiles else results_of(VllmTower, "embed")
+            with counting as batches:
                 profile = Calibrator(offline, tolerance, 0.2, 3, silent).run(groups, Path(work))
-            found.append((profile.calibration.fitted, sum(batches)))
+            found.append((profile.calibration.fitted, len(batches)))
     offline.use(None)
     return found
 
