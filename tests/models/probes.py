@@ -29,8 +29,6 @@ STEMS = (
     "patch_embedding",
     "patch_embeddings.projection",
     "patch_embed",
-    "patch_embedder",
-    "patch_conv",
 )
 COSTS = Costs(encoder=1, language_model=1)
 

@@ -98,7 +98,9 @@ def start(model: str, flags: Sequence[str]) -> Iterator[Offline]:
     needed = ["--plugin", "tofu", "--enforce-eager"]
     arguments = parser.parse_args(["--model", model, *defaults, *flags, *needed])
     engine_args = EngineArgs.from_cli_args(arguments)
-    engine_args.additional_config["tofu"] |= {"allow": list(Settings.model_fields), "presets": {}}
+    # Only questions that follow each other share an image, so a large cache would be wasted.
+    own = {"allow": list(Settings.model_fields), "presets": {}, "cache_gb": 0.25}
+    engine_args.additional_config["tofu"] |= own
     engine_args.disable_log_stats = True
     llm = LLM.from_engine_args(engine_args)
     try:
