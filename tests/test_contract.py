@@ -6,6 +6,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import hashlib
 import http
 import json
 import logging
@@ -53,6 +54,8 @@ PARAMETERS = {
     "_apply_prompt_extras": ["self", "prompts", "prompt_extras"],
     "_merge_mm_kwargs": ["self", "cache", "mm_hashes", "mm_is_cached"],
     "add_request": ["self", "request_id", "prompt", "params"],
+    "_render_and_add_requests": ["self", "prompts", "params"],
+    "load_bytes": ["self", "data"],
     "preprocess_chat": ["self", "request"],
     "create_chat_completion": ["self", "request", "raw_request"],
     "create_batch_chat_completion": ["self", "request", "raw_request"],
@@ -155,6 +158,7 @@ def test_the_table_has_every_name_that_is_not_ours_or_a_librarys():
         math,
         random,
     ]
+    libraries += [hashlib, hashlib.sha256()]
     libraries += [asyncio.AbstractEventLoop, concurrent.futures.wait([]), contextlib.ExitStack]
     libraries += [
         contextvars.Context,
@@ -184,7 +188,7 @@ def test_the_table_has_every_name_that_is_not_ours_or_a_librarys():
     known |= {target.rpartition(".")[2] for stage in PATCHES.values() for target in stage}
     # Our own flags and attribute, Transformers' configs, Starlette's parsed body, OpenAI's errors.
     known |= {"plugin", "tofu", "tofu_config", "max_position_embeddings", "rope_parameters"}
-    known |= {"_json", "code"}
+    known |= {"_json", "code", "_mode", "_size"}  # The last two are how Pillow is extended.
     trees = parsed(ROOT / "vllm_tofu" / "integration")
     assert {name for tree in trees for name in attributes_used(tree)} - known == set()
 

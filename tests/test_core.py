@@ -29,6 +29,7 @@ RULE = Rule("fixed", Threshold(0.99))
 class Core:
     def __init__(self):
         self.batches, self.paused, self.running, self.error = [], False, True, None
+        self.batch_queue = None
         self.stages = stages.Stages(self, None, torch.device("cpu"), STEP, reduces=True)
         scheduler = SimpleNamespace(max_num_batched_tokens=STEP, policy="priority")
         self.vllm_config = SimpleNamespace(shutdown_timeout=0, scheduler_config=scheduler)
@@ -45,9 +46,9 @@ class Core:
     def is_running(self):
         return self.running
 
-    def rpc(self, _, timeout, args):
+    def rpc(self, _, timeout, args, non_block):
         assert timeout == envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS
-        return [self.stages.step(*args)]
+        return SimpleNamespace(done=lambda: False, result=lambda: [self.stages.step(*args)])
 
     def encode(self, pieces):
         self.batches.append([piece.item.tokens for piece in pieces])
@@ -159,14 +160,11 @@ def test_prompts_that_came_later_do_not_hold_a_request_back(core):
     assert core.batches == [[60]]
 
 
-@pytest.mark.parametrize(("in_batch", "batches"), [(False, [[100]]), (True, [[100], [60]])])
-def test_rows_on_their_way_to_the_scheduler_count_but_not_an_unfinished_batchs(
-    core, in_batch, batches
-):
-    core.submit(100, in_batch=in_batch)
+def test_rows_on_their_way_to_the_scheduler_count(core):
+    core.submit(100)
     core.submit(60)
     core.steps()
-    assert core.batches == batches
+    assert core.batches == [[100]]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -210,7 +208,7 @@ def test_a_broken_device_ends_the_engine(core, error):
 def test_a_rank_that_fails_alone_ends_the_engine(core):
     core.submit(10)
     replies = [StepReport(), StepReport(failure=Failure("mine")), None]
-    core.model_executor.collective_rpc = Mock(return_value=replies)
+    core.model_executor.collective_rpc = Mock(return_value=Mock(result=lambda: replies))
     with pytest.raises(RuntimeError, match="only some ranks failed"):
         core.steps(1)
 
@@ -231,6 +229,13 @@ def test_an_offline_caller_is_served_in_a_pause_and_told_of_sleep(core):
     assert offline[0].done() and not served[0].done()
     core.model_executor.is_sleeping = True
     assert "asleep" in results(core.submit(30, blocking=True))[0].failure.message
+
+
+@pytest.mark.parametrize(("batch_queue", "encoded_first"), [(None, True), ([], False)])
+def test_async_scheduling_sends_its_step_before_ours_is_back(core, batch_queue, encoded_first):
+    (reply,), core.batch_queue, seen = core.submit(10), batch_queue, []
+    hooks.step(lambda _: seen.append(reply.done()), core)
+    assert seen == [encoded_first] and reply.done()
 
 
 def test_a_half_sent_step_of_async_scheduling_is_finished_first(core):

@@ -31,6 +31,10 @@ class Piece:
     index: int
     item: Item
 
+    @property
+    def place(self) -> tuple[str, int]:
+        return self.job.key, self.index
+
 
 @dataclass(frozen=True)
 class Ticket:
@@ -40,8 +44,6 @@ class Ticket:
     priority: int = 0
     blocking: bool = False
     """Its caller waits, and so can neither resume the scheduler nor let it catch up."""
-    in_batch: bool = False
-    """More of its prompts may follow, and none goes to the scheduler before the last."""
     arrival: float = field(default_factory=time.time)
 
     @property

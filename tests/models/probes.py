@@ -10,8 +10,9 @@ from PIL import Image
 from rich.progress import Progress
 from torch.nn.functional import adaptive_avg_pool2d
 from transformers import AutoImageProcessor
+from vllm.multimodal.media.image import ImageMediaIO
 
-from tests.models.answer import QUESTION
+from tests.models.answer import QUESTION, Answer
 from tests.models.engine import conversation, greedy, results_of
 from tests.models.media import frames
 from tests.models.oracle import answer_from, encode, stock_prompt, stock_rows, transformers_model
@@ -135,6 +136,19 @@ def tiles_encoded(engine, media, tau):
     engine.forget()
     with counting_input(engine) as batches:
         return engine.ask(media, tau=tau), sum(batches)
+
+
+def several_requests(engine, names, **tofu):
+    """Their answers, how many pictures each call of the encoder got, and the files decoded."""
+    engine.forget()
+    engine.chat([])  # The front end hears of the reset.
+    chats = [conversation([name] if name else []) for name in names]
+    with (
+        results_of(VllmTower, "embed") as calls,
+        results_of(ImageMediaIO, "_convert_image_mode") as decoded,
+    ):
+        outputs = engine.llm.chat(chats, greedy(**tofu), use_tqdm=False)
+    return list(map(Answer.of, outputs)), list(map(len, calls)), len(decoded)
 
 
 def calibrate(engine, tolerances):

@@ -226,6 +226,16 @@ def identical_tiles_are_encoded_once(engine, family):
     assert_same(engine, answer, stock)
 
 
+@check(lambda family: family.checkpoint in ("internvl", "qwen3-vl"))
+def requests_are_encoded_together_and_known_pictures_not_decoded(engine, family):
+    names = ["tall", None, "wide", "tall"]
+    alone = [engine.ask([name] if name else [], tau=TAU) for name in names]
+    together, batches, decoded = engine.call("probes:several_requests", names, tau=TAU)
+    assert (batches, decoded) == ([2], 0)
+    for answer, expected in zip(together, alone, strict=True):
+        assert_same(engine, answer, expected)
+
+
 @check(lambda family: family.unforeseen, unforeseen=True)
 def half_of_the_tokens_match_the_oracle(engine, family):
     media = ["clip"] * family.video + ["tall"]

@@ -102,7 +102,23 @@ def test_a_batchs_prompts_count_in_vllms_limit_and_not_against_themselves(busy, 
     body = busy.body([], tofu={"budget": 2}, max_tokens=1, **cold())
     body["messages"] = [busy.body(images)["messages"] for images in conversations]
     assert busy.http.post("/v1/chat/completions/batch", json=body).status_code == status
-    assert (tiles(busy), waiting(busy)) == (4 * LIMIT, 0)
+    assert tiles(busy) == 4 * LIMIT if status == 200 else tiles(busy) < 4 * LIMIT
+    assert waiting(busy) == 0
+
+
+def test_a_batchs_prompts_wait_together_and_one_failure_leaves_nothing_behind(busy, background):
+    def post(images):
+        body = busy.body([], **cold())
+        body["messages"] = [busy.body([image])["messages"] for image in images]
+        return busy.http.post("/v1/chat/completions/batch", json=body)
+
+    ask_workers(busy, "misbehave", "memory")
+    busy.http.post("/pause")
+    failing = background(post, [red(1), poisoned_picture(), red(2)])
+    eventually(lambda: waiting(busy) == 3)
+    busy.http.post("/resume")
+    assert (failing.result().status_code, waiting(busy)) == (503, 0)
+    assert len(post([red(1), red(2), red(1)]).json()["tofu"]["images"]) == 3
 
 
 def test_the_encoder_stays_just_ahead_of_the_scheduler(busy, background):

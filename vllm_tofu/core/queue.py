@@ -14,10 +14,7 @@ Backlog = list[tuple[tuple[int, float], int]]
 
 
 class EncodeQueue:
-    def __init__(
-        self, execute: Callable[[Step], StepReport], step_tokens: int, max_series_tokens: int
-    ) -> None:
-        self._execute = execute
+    def __init__(self, step_tokens: int, max_series_tokens: int) -> None:
         self._step_tokens, self._max_series_tokens = step_tokens, max_series_tokens
         self._waiters: dict[str, Waiter] = {}
         self._jobs: dict[str, SharedJob] = {}
@@ -39,7 +36,7 @@ class EncodeQueue:
             waiter.jobs[key] = self._jobs.setdefault(key, SharedJob(piece.job, self.epoch))
             waiter.jobs[key].holders.append(waiter)
         job = waiter.jobs[key]
-        reply = waiter.replies.setdefault((key, piece.index), Future())
+        reply = waiter.replies.setdefault(piece.place, Future())
         if piece.index in job.results:
             self._reply(waiter, job, piece.index)
         else:
@@ -76,11 +73,13 @@ class EncodeQueue:
             return True
         return next(self._candidates(backlog, paused), None) is not None
 
-    def run_step(self, backlog: Backlog, *, paused: bool) -> None:
+    def run_step(
+        self, execute: Callable[[Step], StepReport], backlog: Backlog, *, paused: bool
+    ) -> None:
         """While the scheduler is `paused`, only blocking requests are served."""
         batch, now = self._next_batch(backlog, paused), time.perf_counter()
         forget, self._forget = self._forget, []
-        report = self._execute(Step([piece for _, piece in batch], forget))
+        report = execute(Step([piece for _, piece in batch], forget))
         jobs = list(dict.fromkeys(job for job, _ in batch))
         for waiter in (waiter for job in jobs for waiter in job.holders):
             waiter.started = waiter.started or now
@@ -125,7 +124,7 @@ class EncodeQueue:
         A request that needs several steps gets every other one, and the smallest get the rest.
         """
         waiters = [waiter for waiter in self._waiters.values() if waiter.replies]
-        in_transit = [w for w in self._waiters.values() if not (w.replies or w.ticket.in_batch)]
+        in_transit = [w for w in self._waiters.values() if not w.replies]
         ahead = backlog + [(w.ticket.rank, w.finished_rows) for w in in_transit]
         waiters.sort(key=lambda w: (w.ticket.priority, w.unsent_tokens if self._small_turn else 0))
         large_one_waits = False

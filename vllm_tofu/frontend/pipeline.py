@@ -40,6 +40,19 @@ class Wishes:
 
 
 @dataclass
+class Plan:
+    wishes: Wishes
+    """Settled for this prompt's resolution."""
+    shortest: int
+    """The fewest tokens that the prompt can come down to."""
+    jobs: list[Job] = field(default_factory=list)
+    known: dict[str, list[Reduced]] = field(default_factory=dict)
+    """What the cache has, by job key."""
+    pieces: list[Piece] = field(default_factory=list)
+    """What must make the first trip."""
+
+
+@dataclass
 class Rewritten(Generic[P]):
     prompt: P
     report: Report
@@ -64,14 +77,13 @@ class Pipeline:
     metrics: Metrics
     kv_layers: tuple[KvLayers, ...]
 
-    async def run(self, prompt: P, wishes: Wishes, courier: Courier) -> Rewritten[P]:
+    def plan(self, prompt: Prompt, wishes: Wishes) -> Plan:
+        """Refuses what is too large, and finds out what the cache lacks."""
         slots = prompt.slots
         resolutions = {code for slot in slots if (code := slot.item.resolution) is not None}
         wishes = replace(wishes, choice=(choice := self.rules.settle(wishes.choice, resolutions)))
-        report = Report(choice.name, choice.preset)
         if choice.rule is None or not slots:
-            report.images = [ImageReport.untouched(slot.item.tokens) for slot in slots]
-            return Rewritten(prompt, report, [])
+            return Plan(wishes, prompt.length)
 
         groups = [slots] if choice.whole_request else [[slot] for slot in slots]
         jobs = [_job(group, choice.rule, wishes.lora, prompt.salt) for group in groups]
@@ -83,13 +95,22 @@ class Pipeline:
         known = {job.key: found for job in jobs if (found := self.cache.get(job.key))}
         missing = {job: g for job, g in zip(jobs, groups, strict=True) if job.key not in known}
         pieces = [Piece(job, n, s.item) for job, g in missing.items() for n, s in enumerate(g)]
-        results = await courier.fetch(pieces, shortest) if pieces else []
-        reduced = known | self._accept(pieces, results)
+        return Plan(wishes, shortest, jobs, known, pieces)
 
+    async def run(self, prompt: P, wishes: Wishes, courier: Courier) -> Rewritten[P]:
+        plan = self.plan(prompt, wishes)
+        wishes, known = plan.wishes, plan.known
+        report = Report(wishes.choice.name, wishes.choice.preset)
+        if not plan.jobs:
+            report.images = [ImageReport.untouched(slot.item.tokens) for slot in prompt.slots]
+            return Rewritten(prompt, report, [])
+
+        results = await courier.fetch(plan.pieces, plan.shortest) if plan.pieces else []
+        reduced = known | self._accept(plan.pieces, results)
         images, names = [], []
         for result in results:
             report.add_times(result)
-        for job in jobs:
+        for job in plan.jobs:
             images += reduced[job.key]
             names += _names(job, reduced[job.key])
             report.images += [ImageReport.of(i, job.key in known) for i in reduced[job.key]]

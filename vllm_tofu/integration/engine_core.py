@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache, partial
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
@@ -43,7 +44,7 @@ class CoreState:
     def __init__(self, core: "EngineCore", status: Status) -> None:
         self._core, self.status = core, status
         step_tokens = workers.step_tokens(core.vllm_config)
-        self.queue = EncodeQueue(self._execute, step_tokens, status.max_series_tokens)
+        self.queue = EncodeQueue(step_tokens, status.max_series_tokens)
         self.cloakroom = Cloakroom()
         self.closed = False
         self._watchers: list[Future[Frames]] = []
@@ -87,8 +88,10 @@ class CoreState:
             return False
         return self.queue.has_step(self._backlog(), paused=self._core.is_scheduler_paused())
 
-    def run_step(self) -> None:
-        self.queue.run_step(self._backlog(), paused=self._core.is_scheduler_paused())
+    def run_step(self, meanwhile: Callable[[], object] | None = None) -> None:
+        """`meanwhile` is called if workers in other processes are still at it."""
+        execute = partial(self._execute, meanwhile)
+        self.queue.run_step(execute, self._backlog(), paused=self._core.is_scheduler_paused())
 
     def note_arrival(self, request: "Request", rows: int) -> None:
         self._arrived.append((request, rows))
@@ -125,12 +128,17 @@ class CoreState:
         by_priority = self._core.vllm_config.scheduler_config.policy == "priority"
         return [((r.priority * by_priority, r.arrival_time), rows) for r, rows in self._arrived]
 
-    def _execute(self, step: Step) -> StepReport:
+    def _execute(self, meanwhile: Callable[[], object] | None, step: Step) -> StepReport:
         """Whatever this raises ends the engine, as an error in one of vLLM's steps does."""
-        replies = self._core.model_executor.collective_rpc(
-            workers.step, timeout=envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, args=(step,)
-        )
-        reports = [report for report in replies if report is not None]
+        executor, timeout = self._core.model_executor, envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS
+        pending = executor.collective_rpc(workers.step, timeout, args=(step,), non_block=True)
+        if meanwhile and not pending.done():
+            meanwhile()
+        # vLLM polls for a second after each reply. Encoding takes long, and may need that core.
+        for queue in getattr(executor, "response_mqs", ()):
+            if queue._spin_condition:
+                queue._spin_condition.last_read = 0
+        reports = [report for report in pending.result() if report is not None]
         failures = [report.failure for report in reports if report.failure]
         if 0 < len(failures) < len(reports):
             raise RuntimeError(
@@ -168,14 +176,16 @@ def has_work(original: Callable[..., bool], core: "EngineCoreProc") -> bool:
 
 
 def step(original: Callable[..., bool], core: "EngineCoreProc") -> bool:
+    vllms_step = cache(partial(original, core))  # Once, beside ours or after it.
     if state := CORE.get(core):
         if not core.is_running():  # By now it has read all that was sent before the signal.
             state.close()
         if state.has_step() and not step_is_half_sent(core):
-            state.run_step()
+            # Under async scheduling, the workers then decode while the rows travel back.
+            state.run_step(vllms_step if core.batch_queue is not None else None)
         elif state.closed:
             time.sleep(0.001)  # The loop does not block now, and the input thread needs its turn.
-    return original(core)
+    return vllms_step()
 
 
 def reject_request(

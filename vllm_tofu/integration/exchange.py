@@ -1,6 +1,7 @@
 """One HTTP request's first trips, and its place in the queues until the scheduler has it."""
 
 import asyncio
+import random
 import uuid
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from vllm_tofu.errors import Refusal
 from vllm_tofu.frontend.metrics import PresetMetrics
+from vllm_tofu.frontend.pipeline import Rewritten
 from vllm_tofu.frontend.report import Report
 from vllm_tofu.frontend.waiting import Place
 from vllm_tofu.integration.front_end import as_vllm_errors
@@ -26,6 +28,9 @@ if TYPE_CHECKING:
 GRACE_SECONDS = 10
 """How long a fused prompt keeps its place. A stream that nobody reads never hands it over."""
 
+Fused = tuple[RenderedPrompt, Rewritten[RenderedPrompt]]
+"""A prompt, and what became of it."""
+
 
 @dataclass
 class Exchange:
@@ -36,12 +41,14 @@ class Exchange:
     over_http: bool
     """A batch file has nobody to try again."""
     top_level_settings: dict[str, object]
-    is_batch: bool
     concerns_us: bool = False
     report: Report = field(default_factory=lambda: Report("off"))
     places: list[Place] = field(default_factory=list)
     prompts: dict[int, tuple[PromptDict, RenderedPrompt | None]] = field(default_factory=dict)
     """Those with images, by `id`, each with its unreduced form if it was drawn for the audit."""
+    put_off: list[Callable[[], Awaitable[Fused]]] | None = None
+    """While a batch is rendered: the rest of the work on each of its prompts."""
+    _trips: int = 0
     _ticket: tuple[bytes, Ticket] | None = None
     """With the engine that has it."""
     _expiry: asyncio.TimerHandle | None = None
@@ -58,16 +65,28 @@ class Exchange:
         self.front_end.enter(place)
         self.places.append(place)
         self.metrics.waiting.inc()
+        self._trips += 1
         try:
             results = await self._send(pieces)
         except BaseException:
-            self.leave()
+            if self._trips == 1:  # A piece that came after its ticket's release would stay.
+                self.leave()
             raise
         finally:
             self.metrics.waiting.dec()
+            self._trips -= 1
         self.front_end.room.resize(place, sum(r.image.nbytes for r in results if r.image))
-        self._expiry = asyncio.get_running_loop().call_later(GRACE_SECONDS, self.leave)
+        if not self._trips:
+            self._expiry = asyncio.get_running_loop().call_later(GRACE_SECONDS, self.leave)
         return results
+
+    def accept(self, prompt: RenderedPrompt, outcome: Rewritten[RenderedPrompt]) -> PromptDict:
+        """Notes what became of a prompt, and returns it as vLLM is to have it."""
+        if prompt.slots:
+            self.report.extend(outcome.report)
+            drawn = outcome.images and random.random() < self.front_end.config.audit
+            self.prompts[id(outcome.prompt.data)] = outcome.prompt.data, prompt if drawn else None
+        return outcome.prompt.data
 
     def engine_in_shutdown(self, prompt: PromptDict) -> bytes:
         """The one that waits for this prompt. Any other would abort it, or has ended."""
@@ -93,7 +112,7 @@ class Exchange:
     async def _send(self, pieces: list[Piece]) -> list[Result]:
         front_end, tokens = self.front_end, sum(piece.item.tokens for piece in pieces)
         if self._ticket is None:
-            ticket = Ticket(uuid.uuid4().hex, self.priority, in_batch=self.is_batch)
+            ticket = Ticket(uuid.uuid4().hex, self.priority)
             self._ticket = front_end.least_loaded_engine(), ticket
         engine, ticket = self._ticket
 

@@ -1,13 +1,16 @@
 """Fuses the prompts of the offline `LLM`, and puts the report on its outputs as `.tofu`."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from vllm.exceptions import VLLMClientError
 from vllm.renderers.inputs.preprocess import parse_model_prompt
 from vllm.sampling_params import SamplingParams
 
+from vllm_tofu.errors import Refusal
 from vllm_tofu.frontend.pipeline import Rewritten, Wishes
 from vllm_tofu.frontend.positions import AnswerLength
 from vllm_tofu.integration.audits import greedy_params, steps_of
@@ -17,12 +20,14 @@ from vllm_tofu.integration.proof import ANSWER_TOKENS
 from vllm_tofu.integration.startup import switched_on
 from vllm_tofu.integration.state import State
 from vllm_tofu.integration.utility import Call, call_blocking, unpack
+from vllm_tofu.integration.workers import step_tokens
 from vllm_tofu.kernels.steps import finish
 from vllm_tofu.measure.divergence import Steps
 from vllm_tofu.messages import Piece, Result, Status, Ticket
 
 if TYPE_CHECKING:
-    from vllm import CompletionOutput, RequestOutput
+    from vllm import LLM, CompletionOutput, RequestOutput
+    from vllm.lora.request import LoRARequest
     from vllm.v1.engine.llm_engine import LLMEngine
 
 
@@ -32,6 +37,8 @@ class OfflineFrontEnd(FrontEnd):
         self.client = engine.engine_core
         self.reports: dict[str, dict[str, object]] = {}
         """By the id of each unfinished request."""
+        self.ahead: dict[tuple[str, int], Result] = {}
+        """By job key and index: what was encoded for prompts that are about to be added."""
         self.refresh()
         self.prove_now(engine)
 
@@ -55,6 +62,31 @@ class OfflineFrontEnd(FrontEnd):
         # This courier blocks and never suspends, so the pipeline needs no event loop.
         return finish(self.pipeline.run(prompt, wishes, _Courier(self, params)).__await__())
 
+    def model_of(self, lora: str | None) -> str:
+        return lora or self.vllm_config.model_config.served_model_name
+
+    def wishes(self, params: SamplingParams, lora: str | None) -> Wishes:
+        choice = self.pipeline.rules.choose(self.model_of(lora), params.extra_args)
+        return Wishes(choice, AnswerLength(params.min_tokens, params.max_tokens), lora)
+
+    def missing(self, prompt: PromptDict, params: SamplingParams, lora: str | None) -> list[Piece]:
+        """None for a request that will be refused: it is told why when its turn comes."""
+        with suppress(Refusal, VLLMClientError, ValueError):
+            if pieces := self.pipeline.plan(self.prompt(prompt), self.wishes(params, lora)).pieces:
+                self.check_sampling(params)
+                return pieces
+        return []
+
+    def encode(self, pieces: list[Piece]) -> dict[tuple[str, int], Result]:
+        if not (unique := {piece.place: piece for piece in pieces}):
+            return {}
+        ticket = Ticket(uuid.uuid4().hex, blocking=True)
+        try:
+            replies = call_blocking(self.client, [Call((ticket, p)) for p in unique.values()])
+        finally:
+            call_blocking(self.client, [Call(release=ticket.name)])
+        return {place: unpack(Result, reply) for place, reply in zip(unique, replies, strict=True)}
+
 
 OFFLINE = State(OfflineFrontEnd)
 
@@ -65,14 +97,12 @@ class _Courier:
     params: SamplingParams | None
 
     async def fetch(self, pieces: list[Piece], shortest: int) -> list[Result]:
-        if self.params:
-            self.front_end.check_sampling(self.params)
-        client, ticket = self.front_end.client, Ticket(uuid.uuid4().hex, blocking=True)
-        try:
-            replies = call_blocking(client, [Call(submit=(ticket, piece)) for piece in pieces])
-        finally:
-            call_blocking(client, [Call(release=ticket.name)])
-        return [unpack(Result, reply) for reply in replies]
+        results = self.front_end.ahead
+        if any(piece.place not in results for piece in pieces):
+            if self.params:
+                self.front_end.check_sampling(self.params)
+            results = self.front_end.encode(pieces)
+        return [results[piece.place] for piece in pieces]
 
 
 def answer_now(
@@ -94,6 +124,40 @@ def start(
         OfflineFrontEnd(engine)
 
 
+def add_requests(
+    original: Callable[..., list[str]],
+    llm: "LLM",
+    prompts: Iterable[PromptDict],
+    params: Sequence[object],
+    *,
+    lora_requests: "Sequence[LoRARequest | None] | None" = None,
+    **kwargs: object,
+) -> list[str]:
+    """Reads ahead, so that a step's worth of several prompts' images makes one first trip."""
+    front_end = OFFLINE.get(llm.renderer)
+    if front_end is None or not all(isinstance(each, SamplingParams) for each in params):
+        return original(llm, prompts, params, lora_requests=lora_requests, **kwargs)
+
+    def encoded_in_batches() -> Iterator[PromptDict]:
+        waiting, pieces = [], list[Piece]()
+        for index, prompt in enumerate(prompts):
+            lora = llm._resolve_mm_lora(prompt, lora_requests[index] if lora_requests else None)
+            waiting.append(prompt)
+            pieces += front_end.missing(prompt, params[index], lora and lora.lora_name)
+            tokens = sum(piece.item.tokens for piece in pieces)
+            if not 0 < tokens < step_tokens(front_end.vllm_config):
+                front_end.ahead = front_end.encode(pieces)
+                yield from waiting
+                waiting, pieces = [], []
+        front_end.ahead = front_end.encode(pieces)
+        yield from waiting
+
+    try:
+        return original(llm, encoded_in_batches(), params, lora_requests=lora_requests, **kwargs)
+    finally:
+        front_end.ahead = {}
+
+
 def add_request(
     original: Callable[..., str],
     engine: "LLMEngine",
@@ -112,17 +176,16 @@ def add_request(
         front_end.reports.clear()  # Those of aborted requests.
 
     lora = getattr(kwargs.get("lora_request"), "lora_name", None)
-    model = lora or engine.model_config.served_model_name
-    metrics, concerns_us = front_end.pipeline.metrics.of(model), True  # A bad setting counts.
+    metrics = front_end.pipeline.metrics.of(front_end.model_of(lora))
+    concerns_us = True  # A bad setting counts.
     try:
         with as_vllm_errors():
-            choice = front_end.pipeline.rules.choose(model, params.extra_args)
+            wishes = front_end.wishes(params, lora)
             concerns_us = False
             prompt = _rendered(engine, prompt, kwargs.get("tokenization_kwargs") or {})
             if not isinstance(prompt, dict) or not front_end.prompt(prompt).slots:
                 return original(engine, request_id, prompt, params, *args, **kwargs)
             concerns_us = True
-            wishes = Wishes(choice, AnswerLength(params.min_tokens, params.max_tokens), lora)
             outcome = front_end.run(front_end.prompt(prompt), wishes, params)
         internal_id = original(engine, request_id, outcome.prompt.data, params, *args, **kwargs)
     except BaseException as error:

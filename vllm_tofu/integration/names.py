@@ -46,7 +46,9 @@ NAMES = {
     ),
     # The front end.
     "vllm.entrypoints.llm:LLM": "llm_engine renderer from_engine_args collective_rpc get_tokenizer",
-    "vllm.entrypoints.common.offline:OfflineInferenceMixin": "_preprocess_chat_one",
+    "vllm.entrypoints.common.offline:OfflineInferenceMixin": (
+        "_preprocess_chat_one _resolve_mm_lora"
+    ),
     "vllm.entrypoints.generate.base.serving:GenerateBaseServing": "_get_priority engine_client",
     f"{_OPENAI}.chat_completion.serving:OpenAIServingChat": "default_sampling_params",
     f"{_OPENAI}.chat_completion.protocol:ChatCompletionRequest": (
@@ -89,6 +91,7 @@ NAMES = {
     "vllm.multimodal.encoder_budget:MultiModalBudget": "encoder_cache_size",
     "vllm.multimodal.hasher:MultiModalHasher": "hash_kwargs",
     "vllm.multimodal.inputs": "get_data get_num_embeds is_embed keep_on_cpu mm_position offset",
+    "vllm.multimodal.media.base:MediaWithBytes": "io_config media",
     "vllm.multimodal.parse": "get_all_items_for_hash get_image_size",
     "vllm.multimodal.processing.context": (
         "allowed_mm_limits ctx get_hf_processor get_merged_mm_kwargs parse_mm_data"
@@ -103,12 +106,16 @@ NAMES = {
     f"{_ENGINE}.core_client:AsyncMPClient": "_call_utility_async _ensure_output_queue_task",
     f"{_ENGINE}.core_client:BackgroundResources": "output_queue_task",
     # The core and the workers.
-    f"{_ENGINE}.core:EngineCore": "is_scheduler_paused is_sleeping model_executor vllm_config",
+    f"{_ENGINE}.core:EngineCore": (
+        "batch_queue is_scheduler_paused is_sleeping model_executor vllm_config"
+    ),
     f"{_ENGINE}.core:EngineCoreProc": "is_running",
     "vllm.v1.request:Request": (
         "arrival_time is_finished mm_features num_computed_tokens priority"
     ),
     "vllm.v1.executor.abstract:Executor": "collective_rpc is_sleeping",
+    "vllm.v1.executor.multiproc_executor:MultiprocExecutor": "response_mqs",
+    "vllm.distributed.device_communicators.shm_broadcast": "_spin_condition last_read",
     "vllm.v1.kv_cache_interface": "block_size unpadded_page_size_bytes",
     "vllm.v1.core.single_type_kv_cache_manager": "attention_chunk_size sliding_window",
     "vllm.v1.worker.worker_base:WorkerBase": "device get_model",

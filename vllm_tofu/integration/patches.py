@@ -34,7 +34,11 @@ PATCHES = {
         f"{_ENGINE}.llm_engine:LLMEngine.__init__": "llm_engine:start",
         f"{_ENGINE}.llm_engine:LLMEngine.add_request": "llm_engine:add_request",
         f"{_ENGINE}.llm_engine:LLMEngine.step": "llm_engine:step",
+        "vllm.entrypoints.common.offline:OfflineInferenceMixin._render_and_add_requests": (
+            "llm_engine:add_requests"
+        ),
         # Rendering.
+        "vllm.multimodal.media.image:ImageMediaIO.load_bytes": "decoding:load_bytes",
         "vllm.renderers.base:BaseRenderer._apply_prompt_extras": "front_end:name_media",
         f"{_PROCESSOR}._merge_mm_kwargs": "processor:merge_mm_kwargs",
         f"{_PROCESSOR}._get_mm_prompt_updates": "processor:note_cuts",
@@ -45,7 +49,9 @@ PATCHES = {
             "routes:handle"
         ),
         f"{_OPENAI}.chat_completion.batch_serving:"
-        "OpenAIServingChatBatch.create_batch_chat_completion": "routes:handle_batch",
+        "OpenAIServingChatBatch.create_batch_chat_completion": "routes:handle",
+        f"{_OPENAI}.chat_completion.batch_serving:"
+        "OpenAIServingChatBatch.render_batch_chat_request": "routes:render_batch",
         f"{_OPENAI}.responses.serving:OpenAIServingResponses.create_responses": "routes:handle",
         f"{_OPENAI}.responses.protocol:ResponsesResponse.from_request": "routes:with_report",
         f"{_ENGINE}.async_llm:AsyncLLM.generate": "answers:generate",

@@ -5,7 +5,6 @@ their length; those of other routes, such as `/tokenize`, are left as they are.
 """
 
 import json
-import random
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -13,14 +12,16 @@ from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
 from vllm_tofu.frontend.metrics import outcome_of_status
-from vllm_tofu.frontend.pipeline import Wishes
+from vllm_tofu.frontend.pipeline import Rewritten, Wishes
 from vllm_tofu.frontend.positions import AnswerLength
+from vllm_tofu.frontend.report import Report
 from vllm_tofu.frontend.rules import Choice
 from vllm_tofu.frontend.waiting import Place
-from vllm_tofu.integration.exchange import Exchange, current
+from vllm_tofu.integration.exchange import Exchange, Fused, current
 from vllm_tofu.integration.front_end import as_vllm_errors, outcome_of
 from vllm_tofu.integration.prompts import PromptDict, RenderedPrompt
 from vllm_tofu.integration.served import SERVED
+from vllm_tofu.measure.workers import run_all
 from vllm_tofu.messages import Piece, Result
 from vllm_tofu.settings import REQUEST_PREFIX, SettingError
 
@@ -41,8 +42,6 @@ async def handle(
     handler: "GenerateBaseServing",
     request: "Body",
     raw_request: "HttpRequest | None" = None,
-    *,
-    is_batch: bool = False,
     **kwargs: object,
 ) -> object:
     front_end = SERVED.get(handler.renderer)
@@ -56,7 +55,6 @@ async def handle(
         front_end.pipeline.metrics.of(request.model or handler.model_config.served_model_name),
         priority=handler._get_priority(request, raw_request) if by_priority else 0,
         over_http=raw_request is not None,
-        is_batch=is_batch,
         top_level_settings=_top_level_settings(request, raw_request),
     )
     token = current.set(exchange)
@@ -88,9 +86,6 @@ async def handle(
     return response
 
 
-handle_batch = partial(handle, is_batch=True)
-
-
 async def preprocess_chat(
     original: Callable[..., Awaitable[tuple[object, list[PromptDict]]]],
     renderer: "OnlineRenderer",
@@ -107,19 +102,38 @@ async def preprocess_chat(
         exchange.concerns_us = concerned
 
         conversation, (data,) = await original(renderer, request, *args, **kwargs)
-        prompt = exchange.front_end.prompt(data)
-        if not prompt.slots:
-            return conversation, [data]
-        exchange.concerns_us = True
-        courier = _Courier(exchange, request, wishes.answer, prompt.length)
+    fuse = partial(_fuse, exchange, request, wishes, exchange.front_end.prompt(data))
+    if exchange.put_off is None:
+        return conversation, [exchange.accept(*await fuse())]
+    exchange.put_off.append(fuse)
+    return conversation, [data]
+
+
+async def render_batch(original: Callable[..., Awaitable[object]], *args: object) -> object:
+    """vLLM renders a batch's prompts one after the other. Their first trips go together."""
+    exchange = current.get()
+    if exchange is None:
+        return await original(*args)
+    exchange.put_off = []
+    rendered = await original(*args)
+    put_off, exchange.put_off = exchange.put_off, None
+    if isinstance(rendered, tuple) and put_off:
+        fused = await run_all(put_off, lambda fuse: fuse(), len(put_off))
+        rendered[-1][:] = [exchange.accept(*each) for each in fused]
+    return rendered
+
+
+async def _fuse(exchange: Exchange, body: "Body", wishes: Wishes, prompt: RenderedPrompt) -> Fused:
+    if not prompt.slots:
+        return prompt, Rewritten(prompt, Report("off"), [])
+    exchange.concerns_us = True
+    with as_vllm_errors():
+        courier = _Courier(exchange, body, wishes.answer, prompt.length)
         outcome = await exchange.front_end.pipeline.run(prompt, wishes, courier)
         exchange.check_open()
-        if getattr(request, "use_beam_search", False):
-            _limit_beams(exchange, request, outcome.prompt, wishes.answer)
-    exchange.report.extend(outcome.report)
-    drawn = outcome.images and random.random() < exchange.front_end.config.audit
-    exchange.prompts[id(data := outcome.prompt.data)] = data, prompt if drawn else None
-    return conversation, [data]
+        if getattr(body, "use_beam_search", False):
+            _limit_beams(exchange, body, outcome.prompt, wishes.answer)
+    return prompt, outcome
 
 
 def with_report(
