@@ -88,29 +88,20 @@ def vllm_command(*arguments):
 
 
 @contextmanager
-def serve(model, *flags, plugin=True, env=None, timeout=600):
-    """Later flags win over the defaults here."""
-    port = free_port()
-    command = vllm_command("serve", model, "--host", "127.0.0.1", "--port", port)
-    command += ["--enforce-eager", "--dtype", "bfloat16", *(["--plugin", "tofu"] * plugin)]
-    url = f"http://127.0.0.1:{port}"
-    with (
-        tempfile.NamedTemporaryFile("w", prefix="vllm-", suffix=".log") as log,
-        httpx.Client(base_url=url, timeout=timeout) as http,
-    ):
+def running(command, env=None):
+    """A process and its log. It ends with all that it has started."""
+    with tempfile.NamedTemporaryFile("w", prefix="vllm-", suffix=".log") as log:
         process = subprocess.Popen(
-            [*command, *map(str, flags)],
+            list(map(str, command)),
             stdout=log,
             stderr=subprocess.STDOUT,
             env=os.environ | engine_environment() | (env or {}),
             start_new_session=True,
         )
-        server = Server(url, process, Path(log.name), http)
         try:
-            server.model = _wait_until_ready(server, time.monotonic() + timeout)
-            yield server
+            yield process, Path(log.name)
         finally:
-            text = server.log.read_text()
+            text = Path(log.name).read_text()
             if sys.exception() or "fatal error" in text:
                 print(text[-200_000:], file=sys.stderr)
             process.terminate()
@@ -119,6 +110,26 @@ def serve(model, *flags, plugin=True, env=None, timeout=600):
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def serve_command(model, *flags, plugin=True):
+    """Later flags win over the defaults here."""
+    defaults = ["--enforce-eager", "--dtype", "bfloat16", *(["--plugin", "tofu"] * plugin)]
+    return vllm_command("serve", model, *defaults, *flags)
+
+
+@contextmanager
+def serve(model, *flags, plugin=True, env=None, timeout=600):
+    port = free_port()
+    command = serve_command(model, "--host", "127.0.0.1", "--port", port, *flags, plugin=plugin)
+    url = f"http://127.0.0.1:{port}"
+    with (
+        running(command, env) as (process, log),
+        httpx.Client(base_url=url, timeout=timeout) as http,
+    ):
+        server = Server(url, process, log, http)
+        server.model = _wait_until_ready(server, time.monotonic() + timeout)
+        yield server
 
 
 def _wait_until_ready(server, deadline):

@@ -2,12 +2,14 @@
 
 import json
 import subprocess
+from contextlib import contextmanager
 
 import httpx
 import pytest
 
 from tests.checkpoints import checkpoint, serve_flags
-from tests.server import PICTURES, serve, vllm_command
+from tests.server import PICTURES, free_port, running, serve, serve_command, vllm_command
+from tests.serving import ray_cluster
 from tests.serving.support import at_once, cached, cold, logprobs, lora_flags, same, saved
 
 pytestmark = [pytest.mark.serving, pytest.mark.slow]
@@ -15,15 +17,30 @@ SETTINGS = [{"tau": 1}, {"tau": 0.8}, {"keep": 0.4, "scope": "request"}]
 # The matrix holds the single engine to the oracle, with the gaps that the next two keep.
 SETTINGS += [{}, {"tau": 0.8, "positions": "keep"}, {"tau": "off"}]
 IMAGES = PICTURES[:4]
+ENVIRONMENT = {"VLLM_SERVER_DEV_MODE": "1", "OMP_NUM_THREADS": "1"}
 
 
-def internvl(*flags, **options):
+def arguments(*flags):
     common = ["--dtype", "float32", "--max-model-len", 4096, "--served-model-name", "tiny"]
     common += ["--max-num-batched-tokens", 512, "--limit-mm-per-prompt.video", 0]
-    env = {"VLLM_SERVER_DEV_MODE": "1", "OMP_NUM_THREADS": "1"}
-    return serve(
-        checkpoint("internvl"), *serve_flags("internvl"), *common, *flags, env=env, **options
-    )
+    return checkpoint("internvl"), *serve_flags("internvl"), *common, *flags
+
+
+def internvl(*flags, env=None, **options):
+    return serve(*arguments(*flags), env=ENVIRONMENT | (env or {}), **options)
+
+
+@contextmanager
+def two_nodes(*, plugin_on_both):
+    """Each is a command of its own, and the second has no API server."""
+    both = ["--data-parallel-size", 2, "--data-parallel-size-local", 1]
+    both += ["--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", free_port()]
+    second = arguments(*both, "--headless", "--data-parallel-start-rank", 1)
+    with (
+        running(serve_command(*second, plugin=plugin_on_both), ENVIRONMENT),
+        internvl(*both, "--api-server-count", 1) as server,
+    ):
+        yield server
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +91,28 @@ def test_data_parallel_behind_two_api_servers(expected):
         assert server.metric("tofu_info") == 1
         server.http.post("/reset_encoder_cache")
         assert server.metric("tofu_cache_bytes") == 0
+
+
+def test_a_headless_engine_on_a_second_node(expected):
+    with two_nodes(plugin_on_both=True) as server:
+        check_against(server, expected)
+        for engine in "01":
+            assert server.metric("vllm:prompt_tokens_total", engine=engine) > 0
+
+
+def test_a_node_without_the_plugin_ends_the_start(capsys):
+    with pytest.raises(RuntimeError, match="did not start"), two_nodes(plugin_on_both=False):
+        pass
+    assert "start every node with the same --plugin" in capsys.readouterr().err
+
+
+def test_the_ray_executor(expected, request):
+    with (
+        ray_cluster.start(request.config.cache.mkdir("ray")) as env,
+        internvl("--distributed-executor-backend", "ray", env=env) as server,
+    ):
+        check_against(server, expected)
+        assert "RayWorkerProc" in server.log.read_text()
 
 
 def test_speculative_decoding(expected):

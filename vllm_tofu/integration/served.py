@@ -93,7 +93,19 @@ class ServedFrontEnd(FrontEnd):
     async def _connect(self) -> None:
         self._vouchers = Vouchers(self._give_up)
         await self._ask_status(None)
+        for rank, engine in list(enumerate(self._client.core_engines))[1:]:
+            await self._check_alike(rank, engine)
         self.in_background(self._follow())
+
+    async def _check_alike(self, rank: int, engine: bytes) -> None:
+        """An engine on another node has its own command line, and its own files."""
+        advice = "start every node with the same --plugin and --tofu-config"
+        try:
+            theirs = unpack(Status, await self.call(engine, Call()))
+        except Exception as error:
+            raise TofuError(f"engine {rank} does not answer ({error}): {advice}") from None
+        if (theirs.profile, theirs.weights) != (self.status.profile, self.status.weights):
+            raise TofuError(f"engine {rank} has another profile or other weights: {advice}")
 
     async def _follow(self) -> None:
         """A reset reaches only one of several API servers, so each hears of it from the core."""
