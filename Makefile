@@ -10,7 +10,7 @@ READY := .venv/engine.env
 RUN := env $$(cat $(READY)) PATH="$(CURDIR)/.venv/bin:$$PATH"
 SERVING := tests/serving tests/models
 
-.PHONY: install demo serve lint test test-all test-engines test-gpu test-deploy soak \
+.PHONY: install demo serve lint test test-all test-engines test-gpu sanitize-gpu test-deploy soak \
 	bench-kernel bench-serving bench-breadth
 
 install: $(READY)
@@ -46,6 +46,13 @@ test-engines: $(ENGINES:%=.venv-%/engine.env)
 test-gpu:
 	$(GPU_PYTHON) -m pip install --quiet --editable . pytest pytest-timeout num2words
 	$(GPU_PYTHON) -m pytest -m "not slow" tests/kernels $(SERVING)
+
+# Without torch's allocator, a read past a tensor's end is one past an allocation's.
+sanitize-gpu:
+	for tool in memcheck racecheck synccheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			$(GPU_PYTHON) -m benchmarks.kernel.gpu --check-only || exit 1; \
+	done
 
 test-deploy: $(READY)
 	scripts/test-deploy.sh

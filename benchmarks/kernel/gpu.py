@@ -98,10 +98,14 @@ def measure(tokens: Tensor, tau: float) -> dict[str, dict[str, float]]:
     return time_in_turns(calls, REPEATS, seconds=5)
 
 
-def run(out: Path) -> None:
+def run(out: Path, *, check_only: bool) -> None:
     if not REHEARSAL:
         self_check(DEVICE, torch.bfloat16)
     worst = check_hard_cases()
+    if check_only:
+        find(image_like(LENGTH // 4, WIDTH).to(DEVICE, torch.bfloat16))
+        print("the checks passed")
+        return
     tokens = image_like(LENGTH, WIDTH).to(DEVICE, torch.bfloat16)
     found = find(tokens)
     tunings, times = tune(tokens, found.tau), measure(tokens, found.tau)
@@ -121,11 +125,12 @@ def run(out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=RESULTS / "kernel-gpu.json")
-    out = parser.parse_args().out
+    parser.add_argument("--check-only", action="store_true", help="for compute-sanitizer")
+    args = parser.parse_args()
     if not (REHEARSAL or torch.cuda.is_available()):
         sys.exit("torch sees no GPU; set TRITON_INTERPRET=1 to rehearse on the CPU")
     with patch.object(kernel, "_backend", lambda _: gpu):
-        run(out)
+        run(args.out, check_only=args.check_only)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 from tests.evaluation.mock_server import images_of
 from vllm_tofu.measure.client import user_message
-from vllm_tofu.measure.intervals import Estimate, mean_of, mean_of_chances
+from vllm_tofu.measure.intervals import Estimate, mean_of, mean_of_chances, outward, ratio_of_sums
 from vllm_tofu.tools.evaluation.plot import draw, series
 from vllm_tofu.tools.evaluation.smaller import nearest, shrunk
 
@@ -33,6 +33,18 @@ def test_the_interval_of_a_skewed_mean_covers_the_truth(count, monkeypatch):
     intervals = [mean_of_chances([values]) for values in samples]
     covered = sum(each.low <= 0.04 <= each.high for each in intervals)
     assert 0.94 <= covered / 400 <= (0.99 if count == 100 else 1)
+
+
+def test_the_interval_of_a_speedup_covers_the_truth(monkeypatch):
+    monkeypatch.setattr("vllm_tofu.measure.intervals.DRAWS", 200)
+    draws = random.Random(0)
+    samples = [[(draws.uniform(8, 12), draws.uniform(2, 8)) for _ in range(40)] for _ in range(200)]
+    covered = sum(each.low <= 2 <= each.high for each in map(ratio_of_sums, samples))
+    assert 0.9 <= covered / 200 <= 0.99
+
+
+def test_printed_ends_hide_no_slowdown():
+    assert (outward(0.9946, 1.141, 2), outward(0.29, 1.1, 2)) == ("0.99, 1.15", "0.29, 1.10")
 
 
 def test_the_interval_of_a_share_is_near_the_exact_one():

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from pydantic_core import to_jsonable_python
 
 from tests.evaluation.mock_server import completion
 from tests.evaluation.runs import read_lines
@@ -71,7 +72,9 @@ def test_a_released_folder_resumes_without_asking_again(released, mock, monkeypa
 @pytest.mark.parametrize("name", ["ablation", "cautious", "quality"])
 def test_the_published_results_follow_from_their_outcomes(name):
     folder = ROOT / "benchmarks/results" / name
-    results = Results.model_validate_json((folder / "results.json").read_text())
+    stored = json.loads((folder / "results.json").read_text())
+    results = Results.model_validate(stored)
     outcomes = list(read_jsonl(folder / "outcomes.jsonl", Outcome))
-    assert summarise(outcomes, results.weighting) == (results.overall, results.tasks)
+    again = to_jsonable_python(summarise(outcomes, results.weighting))
+    assert known_part(again, then := [stored["overall"], stored["tasks"]]) == then
     assert f"| stock | {results.overall[0].right}/" in markdown(results)

@@ -42,13 +42,14 @@ def test_the_kernel_tests_pass_under_the_interpreter(selection):
 
 
 @pytest.mark.slow
-def test_the_gpu_benchmark_rehearses_without_the_packages_other_dependencies():
+@pytest.mark.parametrize(("flags", "end"), [([], "rehearsal"), (["--check-only"], "checks")])
+def test_the_gpu_benchmark_rehearses_without_the_packages_other_dependencies(flags, end):
     script = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(["numba", "pydantic", "rich", "vllm"]))
 runpy.run_module("benchmarks.kernel.gpu", run_name="__main__")
 """
-    assert "rehearsal passed" in run_interpreted("-c", script)
+    assert f"{end} passed" in run_interpreted("-c", script, *flags)
 
 
 def test_the_work_grows_as_the_tokens_times_the_means():

@@ -1,5 +1,6 @@
 """Shares and paired differences with 95 % intervals that stay honest on few questions."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean
@@ -79,3 +80,19 @@ def mean_of_chances(groups: Sequence[Sequence[float]], few: int = FEW) -> Interv
         low=round(float(np.quantile(np.mean(lows, axis=0), 0.025)), 5),
         high=round(float(np.quantile(np.mean(highs, axis=0), 0.975)), 5),
     )
+
+
+def ratio_of_sums(pairs: Sequence[tuple[float, float]]) -> Interval:
+    """The first values' sum over the second's, with a Bayesian bootstrap over the pairs."""
+    random, values = np.random.default_rng(0), np.array(pairs)
+    sums = np.array([random.exponential(size=len(values)) @ values for _ in range(DRAWS)])
+    low, high = np.quantile(sums[:, 0] / sums[:, 1], [0.025, 0.975])
+    above, below = values.sum(0)
+    return Interval(value=round(above / below, 5), low=round(low, 5), high=round(high, 5))
+
+
+def outward(low: float, high: float, digits: int, sign: str = "") -> str:
+    """Rounded away from each other: an end of 0.9946 must not read as 1.00."""
+    scale = 10**digits
+    ends = math.floor(round(low * scale, 6)), math.ceil(round(high * scale, 6))
+    return ", ".join(f"{end / scale:{sign}.{digits}f}" for end in ends)

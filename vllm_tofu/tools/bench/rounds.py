@@ -7,6 +7,7 @@ from typing import Self, TypeVar
 
 from pydantic import BaseModel
 
+from vllm_tofu.measure.intervals import outward
 from vllm_tofu.measure.workers import progress_bar
 
 _Found = TypeVar("_Found")
@@ -47,7 +48,8 @@ class Spread(BaseModel):
         return cls.of(a / b for a, b in zip(above, below, strict=True))
 
     def __format__(self, spec: str) -> str:
-        return f"{self.median:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
+        """`spec` gives the decimals, as in `.2f`."""
+        return f"{self.median:{spec}} [{outward(self.low, self.high, int(spec[1:-1]))}]"
 
 
 def _confidence(count: int, trimmed: int) -> float:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from vllm_tofu.measure.intervals import Interval
+from vllm_tofu.measure.intervals import Interval, outward
 from vllm_tofu.measure.setting import STOCK
 from vllm_tofu.measure.terminal import printable
 from vllm_tofu.tools.evaluation.differences import excerpts
@@ -27,8 +27,14 @@ def name(setting: str) -> str:
 def _spread(interval: Interval | None, sign: str = "") -> str:
     if interval is None:
         return "-"
-    value, low, high = (f"{100 * x:{sign}.1f}" for x in interval.model_dump().values())
-    return f"{value} [{low}, {high}]"
+    ends = outward(100 * interval.low, 100 * interval.high, 1, sign)
+    return f"{100 * interval.value:{sign}.1f} [{ends}]"
+
+
+def _plain(interval: Interval | None, digits: int) -> str:
+    if interval is None:
+        return "-"
+    return f"{interval.value:.{digits}f} [{outward(interval.low, interval.high, digits)}]"
 
 
 def _percent(share: float | None) -> str:
@@ -62,14 +68,15 @@ def _main_columns(rows: Sequence[Row]) -> Columns:
 
 
 def _change_columns(rows: Sequence[Row]) -> Columns:
-    def divergence(row: Row) -> str:
-        found = row.divergence
-        return f"{found.value:.3f} [{found.low:.3f}, {found.high:.3f}]" if found else "-"
-
-    columns: Columns = {"divergence": divergence} if any(row.divergence for row in rows) else {}
-    return columns | {
-        "facts changed": lambda r: "-" if r.setting == STOCK else f"{r.facts_changed}/{r.questions}"
-    }
+    columns: Columns = {}
+    if any(row.divergence for row in rows):
+        columns["divergence"] = lambda row: _plain(row.divergence, 3)
+    columns["facts changed"] = lambda row: (
+        "-" if row.setting == STOCK else f"{row.facts_changed}/{row.questions}"
+    )
+    if any(row.speedup for row in rows):
+        columns["times as fast"] = lambda row: _plain(row.speedup, 2)
+    return columns
 
 
 def cells(rows: Sequence[Row], more: Columns | None = None) -> list[list[str]]:

@@ -7,12 +7,13 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from vllm_tofu.measure.intervals import Estimate, Interval, mean_of, mean_of_chances
+from vllm_tofu.measure.intervals import Estimate, Interval, mean_of, mean_of_chances, ratio_of_sums
 from vllm_tofu.measure.journal import Stored
 from vllm_tofu.measure.setting import STOCK
 from vllm_tofu.tools.evaluation.marking import Outcome
 
 Averaging = Literal["questions", "tasks"]
+FEWEST_TIMED = 5
 
 
 class Cost(BaseModel):
@@ -49,6 +50,8 @@ class Row(BaseModel):
     """The questions that have a divergence."""
     facts_changed: int = 0
     cut_off: int = 0
+    speedup: Interval | None = None
+    """Stock's time over this setting's, on the questions that both answered."""
 
 
 class Judging(BaseModel):
@@ -123,7 +126,17 @@ def _row(groups: list[list[Outcome]], stock: Mapping[str, Outcome]) -> Row:
         measured=sum(map(len, divergences)),
         facts_changed=sum(outcome.fact is not None for outcome in outcomes),
         cut_off=sum(outcome.cut_off for outcome in outcomes),
+        speedup=_speedup(outcomes, stock),
     )
+
+
+def _speedup(outcomes: list[Outcome], stock: Mapping[str, Outcome]) -> Interval | None:
+    pairs = [
+        (stock[o.id].seconds, o.seconds)
+        for o in outcomes
+        if o.setting != STOCK and o.seconds and not (o.failed or stock[o.id].failed)
+    ]
+    return ratio_of_sums(pairs) if len(pairs) >= FEWEST_TIMED else None
 
 
 def _cost(outcomes: list[Outcome]) -> Cost | None:
