@@ -190,5 +190,7 @@ def test_the_interval_of_a_median_is_that_of_the_sign_test(count, ranks):
 
 def test_the_published_timings_still_open():
     for path in (ROOT / "benchmarks/results").glob("serving-*.json"):
-        for row in json.loads(path.read_text())["rows"]:
-            assert Spread.model_validate(row["ratio"]).median == row["ratio"]["median"]
+        stored = json.loads(path.read_text())
+        ratios = [row["ratio"] for row in stored.get("rows", [])]
+        for spread in ratios or stored["added_ms"].values():
+            assert Spread.model_validate(spread).median == spread["median"]
