@@ -24,6 +24,7 @@ from collections.abc import Coroutine
 from importlib.util import find_spec
 from pathlib import Path
 
+import cachetools
 import numpy as np
 import prometheus_client
 import pydantic
@@ -158,7 +159,7 @@ def test_the_table_has_every_name_that_is_not_ours_or_a_librarys():
         math,
         random,
     ]
-    libraries += [hashlib, hashlib.sha256()]
+    libraries += [hashlib, hashlib.sha256(), cachetools.LRUCache]
     libraries += [asyncio.AbstractEventLoop, concurrent.futures.wait([]), contextlib.ExitStack]
     libraries += [
         contextvars.Context,

@@ -46,8 +46,11 @@ class Core:
     def is_running(self):
         return self.running
 
-    def rpc(self, _, timeout, args, non_block):
+    def rpc(self, _, timeout, args, non_block=False):
         assert timeout == envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS
+        assert non_block == hasattr(self.model_executor, "response_mqs")
+        if not non_block:
+            return [self.stages.step(*args)]
         return SimpleNamespace(done=lambda: False, result=lambda: [self.stages.step(*args)])
 
     def encode(self, pieces):
@@ -208,7 +211,7 @@ def test_a_broken_device_ends_the_engine(core, error):
 def test_a_rank_that_fails_alone_ends_the_engine(core):
     core.submit(10)
     replies = [StepReport(), StepReport(failure=Failure("mine")), None]
-    core.model_executor.collective_rpc = Mock(return_value=Mock(result=lambda: replies))
+    core.model_executor.collective_rpc = Mock(return_value=replies)
     with pytest.raises(RuntimeError, match="only some ranks failed"):
         core.steps(1)
 
@@ -233,6 +236,7 @@ def test_an_offline_caller_is_served_in_a_pause_and_told_of_sleep(core):
 
 @pytest.mark.parametrize(("batch_queue", "encoded_first"), [(None, True), ([], False)])
 def test_async_scheduling_sends_its_step_before_ours_is_back(core, batch_queue, encoded_first):
+    core.model_executor.response_mqs = [SimpleNamespace(_spin_condition=None)]
     (reply,), core.batch_queue, seen = core.submit(10), batch_queue, []
     hooks.step(lambda _: seen.append(reply.done()), core)
     assert seen == [encoded_first] and reply.done()

@@ -10,6 +10,7 @@ from PIL import ExifTags, Image
 from tests.evaluation.mock_server import images_of
 from vllm_tofu.measure.client import user_message
 from vllm_tofu.measure.intervals import Estimate, mean_of, mean_of_chances, outward, ratio_of_sums
+from vllm_tofu.measure.workers import progress_bar
 from vllm_tofu.tools.evaluation.plot import draw, series
 from vllm_tofu.tools.evaluation.smaller import nearest, shrunk
 
@@ -83,3 +84,13 @@ def test_a_sweep_is_drawn_as_a_line_for_each_scope(work, mock):
     draw(work.results, path := work.path / "plot.png")
     with Image.open(path) as picture:
         assert (214, 39, 40) in {colour[:3] for _, colour in picture.getcolors(1 << 20)}  # paper's
+
+
+def test_a_log_gets_a_line_of_progress_each_minute(capsys):
+    with progress_bar() as bar:
+        now = 0
+        bar.get_time = lambda: now
+        task = bar.add_task("Asking", total=6)
+        for now in (10, 70, 80, 120, 135):  # noqa: B007
+            bar.advance(task)
+        assert capsys.readouterr().err.splitlines() == ["Asking: 2 of 6", "Asking: 5 of 6"]

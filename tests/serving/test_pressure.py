@@ -120,6 +120,12 @@ def test_a_batchs_prompts_wait_together_and_one_failure_leaves_nothing_behind(bu
     assert (failing.result().status_code, waiting(busy)) == (503, 0)
     assert len(post([red(1), red(2), red(1)]).json()["tofu"]["images"]) == 3
 
+    busy.http.post("/pause")
+    many = background(post, [red(3)] * 20)
+    eventually(lambda: waiting(busy) == 4)  # Four steps' worth, and the cache serves the rest.
+    busy.http.post("/resume")
+    assert sum(image["cached"] for image in many.result().json()["tofu"]["images"]) >= 20 - 2 * 4
+
 
 def test_the_encoder_stays_just_ahead_of_the_scheduler(busy, background):
     endless = busy.body([], max_tokens=2000, ignore_eos=True, stream=True)

@@ -131,14 +131,17 @@ class CoreState:
     def _execute(self, meanwhile: Callable[[], object] | None, step: Step) -> StepReport:
         """Whatever this raises ends the engine, as an error in one of vLLM's steps does."""
         executor, timeout = self._core.model_executor, envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS
-        pending = executor.collective_rpc(workers.step, timeout, args=(step,), non_block=True)
-        if meanwhile and not pending.done():
-            meanwhile()
-        # vLLM polls for a second after each reply. Encoding takes long, and may need that core.
-        for queue in getattr(executor, "response_mqs", ()):
-            if queue._spin_condition:
-                queue._spin_condition.last_read = 0
-        reports = [report for report in pending.result() if report is not None]
+        send = partial(executor.collective_rpc, workers.step, timeout, args=(step,))
+        # Only executors with these queues can be waited for later: Ray's older one cannot.
+        if queues := getattr(executor, "response_mqs", None):
+            pending = send(non_block=True)
+            if meanwhile and not pending.done():
+                meanwhile()
+            # vLLM polls for a second after each reply. Encoding takes long, and may need that core.
+            for queue in queues:
+                if queue._spin_condition:
+                    queue._spin_condition.last_read = 0
+        reports = [report for report in (pending.result() if queues else send()) if report]
         failures = [report.failure for report in reports if report.failure]
         if 0 < len(failures) < len(reports):
             raise RuntimeError(

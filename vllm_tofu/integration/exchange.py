@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
@@ -17,12 +18,15 @@ from vllm_tofu.frontend.waiting import Place
 from vllm_tofu.integration.front_end import as_vllm_errors
 from vllm_tofu.integration.prompts import PromptDict, RenderedPrompt
 from vllm_tofu.integration.served import ServedFrontEnd
+from vllm_tofu.integration.state import State
 from vllm_tofu.integration.utility import Call
 from vllm_tofu.measure.workers import run_all
 from vllm_tofu.messages import SHUTTING_DOWN, Piece, Result, Ticket
 
 if TYPE_CHECKING:
     from vllm.entrypoints.generate.base.serving import GenerateBaseServing
+    from vllm.multimodal.media.base import MediaWithBytes
+    from vllm.multimodal.media.image import ImageMediaIO
     from vllm.v1.engine.async_llm import AsyncLLM
 
 GRACE_SECONDS = 10
@@ -41,13 +45,14 @@ class Exchange:
     over_http: bool
     """A batch file has nobody to try again."""
     top_level_settings: dict[str, object]
+    salt: str | None
     concerns_us: bool = False
     report: Report = field(default_factory=lambda: Report("off"))
     places: list[Place] = field(default_factory=list)
     prompts: dict[int, tuple[PromptDict, RenderedPrompt | None]] = field(default_factory=dict)
     """Those with images, by `id`, each with its unreduced form if it was drawn for the audit."""
-    put_off: list[Callable[[], Awaitable[Fused]]] | None = None
-    """While a batch is rendered: the rest of the work on each of its prompts."""
+    put_off: list[tuple[int, Callable[[], Awaitable[Fused]]]] | None = None
+    """While a batch is rendered: each prompt's visual tokens, and the rest of the work on it."""
     _trips: int = 0
     _ticket: tuple[bytes, Ticket] | None = None
     """With the engine that has it."""
@@ -135,6 +140,23 @@ class Exchange:
 
 
 current: ContextVar[Exchange | None] = ContextVar("tofu_exchange", default=None)
+READER: State[partial["MediaWithBytes"]] = State(partial)
+
+
+def note_reader(
+    original: Callable[..., None], reader: "ImageMediaIO", *args: object, **kwargs: object
+) -> None:
+    """It will decode on a thread that does not see `current`."""
+    original(reader, *args, **kwargs)
+    if exchange := current.get():
+        READER.set(reader, partial(exchange.front_end.decoded.load, exchange.salt))
+
+
+def load_bytes(
+    original: Callable[..., "MediaWithBytes"], reader: "ImageMediaIO", data: bytes
+) -> "MediaWithBytes":
+    load = READER.get(reader)
+    return load(original, reader, data) if load else original(reader, data)
 
 
 def check_admission(

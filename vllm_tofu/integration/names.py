@@ -33,7 +33,8 @@ NAMES = {
     f"{_CONFIG}.compilation:CompilationConfig": "compile_mm_encoder cudagraph_mm_encoder",
     f"{_CONFIG}.lora:LoRAConfig": "enable_tower_connector_lora",
     f"{_CONFIG}.parallel:ParallelConfig": (
-        "decode_context_parallel_size distributed_executor_backend enable_elastic_ep"
+        "decode_context_parallel_size distributed_executor_backend enable_elastic_ep "
+        "enable_ep_weight_filter"
     ),
     f"{_CONFIG}.scheduler:SchedulerConfig": (
         "disable_hybrid_kv_cache_manager max_num_batched_tokens max_num_seqs policy"
@@ -53,11 +54,11 @@ NAMES = {
     f"{_OPENAI}.chat_completion.serving:OpenAIServingChat": "default_sampling_params",
     f"{_OPENAI}.chat_completion.protocol:ChatCompletionRequest": (
         "kv_transfer_params max_completion_tokens max_tokens min_tokens n to_sampling_params "
-        "use_beam_search vllm_xargs"
+        "cache_salt use_beam_search vllm_xargs"
     ),
     f"{_OPENAI}.responses.serving:OpenAIServingResponses": "default_sampling_params",
     f"{_OPENAI}.responses.protocol:ResponsesRequest": (
-        "kv_transfer_params max_output_tokens to_sampling_params vllm_xargs"
+        "cache_salt kv_transfer_params max_output_tokens to_sampling_params vllm_xargs"
     ),
     f"{_OPENAI}.models.serving:OpenAIServingModels": "lora_requests",
     "vllm.entrypoints.serve.engine.serving:BaseServing": "models",

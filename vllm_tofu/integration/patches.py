@@ -38,7 +38,8 @@ PATCHES = {
             "llm_engine:add_requests"
         ),
         # Rendering.
-        "vllm.multimodal.media.image:ImageMediaIO.load_bytes": "decoding:load_bytes",
+        "vllm.multimodal.media.image:ImageMediaIO.__init__": "exchange:note_reader",
+        "vllm.multimodal.media.image:ImageMediaIO.load_bytes": "exchange:load_bytes",
         "vllm.renderers.base:BaseRenderer._apply_prompt_extras": "front_end:name_media",
         f"{_PROCESSOR}._merge_mm_kwargs": "processor:merge_mm_kwargs",
         f"{_PROCESSOR}._get_mm_prompt_updates": "processor:note_cuts",

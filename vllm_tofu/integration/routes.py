@@ -21,6 +21,7 @@ from vllm_tofu.integration.exchange import Exchange, Fused, current
 from vllm_tofu.integration.front_end import as_vllm_errors, outcome_of
 from vllm_tofu.integration.prompts import PromptDict, RenderedPrompt
 from vllm_tofu.integration.served import SERVED
+from vllm_tofu.integration.workers import step_tokens
 from vllm_tofu.measure.workers import run_all
 from vllm_tofu.messages import Piece, Result
 from vllm_tofu.settings import REQUEST_PREFIX, SettingError
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
     Body: TypeAlias = ChatCompletionRequest | ResponsesRequest
 
 _EVENT = "data: "
+BATCH_STEPS = 4
+"""How many steps' worth of a batch's pixels may be on their way at once."""
 
 
 async def handle(
@@ -56,6 +59,7 @@ async def handle(
         priority=handler._get_priority(request, raw_request) if by_priority else 0,
         over_http=raw_request is not None,
         top_level_settings=_top_level_settings(request, raw_request),
+        salt=getattr(request, "cache_salt", None),
     )
     token = current.set(exchange)
     try:
@@ -102,10 +106,11 @@ async def preprocess_chat(
         exchange.concerns_us = concerned
 
         conversation, (data,) = await original(renderer, request, *args, **kwargs)
-    fuse = partial(_fuse, exchange, request, wishes, exchange.front_end.prompt(data))
+    prompt = exchange.front_end.prompt(data)
+    fuse = partial(_fuse, exchange, request, wishes, prompt)
     if exchange.put_off is None:
         return conversation, [exchange.accept(*await fuse())]
-    exchange.put_off.append(fuse)
+    exchange.put_off.append((sum(slot.item.tokens for slot in prompt.slots), fuse))
     return conversation, [data]
 
 
@@ -118,7 +123,9 @@ async def render_batch(original: Callable[..., Awaitable[object]], *args: object
     rendered = await original(*args)
     put_off, exchange.put_off = exchange.put_off, None
     if isinstance(rendered, tuple) and put_off:
-        fused = await run_all(put_off, lambda fuse: fuse(), len(put_off))
+        sizes, rest = zip(*put_off, strict=True)
+        room = BATCH_STEPS * step_tokens(exchange.front_end.vllm_config)
+        fused = await run_all(rest, lambda fuse: fuse(), max(room // max(*sizes, 1), 1))
         rendered[-1][:] = [exchange.accept(*each) for each in fused]
     return rendered
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from vllm.v1.engine.exceptions import EngineDeadError
@@ -16,6 +16,7 @@ from vllm_tofu.frontend.audit import Auditor
 from vllm_tofu.frontend.vouchers import Vouchers
 from vllm_tofu.frontend.waiting import Place, WaitingRoom
 from vllm_tofu.integration.audits import AuditRequests
+from vllm_tofu.integration.decoded import DecodedFiles
 from vllm_tofu.integration.flags import FROM_COMMAND_LINE
 from vllm_tofu.integration.front_end import FrontEnd
 from vllm_tofu.integration.prompts import PromptDict
@@ -35,6 +36,7 @@ class ServedFrontEnd(FrontEnd):
     def __init__(self, engine: "AsyncLLM") -> None:
         super().__init__(engine.input_processor)
         self.room = WaitingRoom(self.config)
+        self.decoded = DecodedFiles(self.vllm_config.model_config.multimodal_config)
         self.load: Counter[bytes] = Counter()
         """The visual tokens that wait at each data-parallel engine."""
         self._client, self._outputs = engine.engine_core, engine.output_processor
@@ -94,18 +96,23 @@ class ServedFrontEnd(FrontEnd):
         self._vouchers = Vouchers(self._give_up)
         await self._ask_status(None)
         for rank, engine in list(enumerate(self._client.core_engines))[1:]:
-            await self._check_alike(rank, engine)
+            await self._agree_with(rank, engine)
         self.in_background(self._follow())
 
-    async def _check_alike(self, rank: int, engine: bytes) -> None:
-        """An engine on another node has its own command line, and its own files."""
+    async def _agree_with(self, rank: int, engine: bytes) -> None:
+        """An engine on another node has its own command line, files and device."""
         advice = "start every node with the same --plugin and --tofu-config"
         try:
             theirs = unpack(Status, await self.call(engine, Call()))
         except Exception as error:
             raise TofuError(f"engine {rank} does not answer ({error}): {advice}") from None
-        if (theirs.profile, theirs.weights) != (self.status.profile, self.status.weights):
+        # Under this filter each engine reads only its own experts, so the fingerprints differ.
+        own_experts = self.vllm_config.parallel_config.enable_ep_weight_filter
+        same_weights = own_experts or theirs.weights == self.status.weights
+        if theirs.profile != self.status.profile or not same_weights:
             raise TofuError(f"engine {rank} has another profile or other weights: {advice}")
+        limits = self.pipeline.limits
+        self.pipeline.limits = replace(limits, series=min(limits.series, theirs.max_series_tokens))
 
     async def _follow(self) -> None:
         """A reset reaches only one of several API servers, so each hears of it from the core."""

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Generic, TypeVar
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import MofNCompleteColumn, Progress, TaskID
 
 from vllm_tofu.errors import TofuError
 from vllm_tofu.measure.client import RequestFailed
@@ -14,11 +14,25 @@ from vllm_tofu.measure.journal import Entry, Journal
 _Each = TypeVar("_Each")
 _Found = TypeVar("_Found")
 MAX_UNANSWERED = 5
+LOG_SECONDS = 60
+
+
+class _Progress(Progress):
+    """A log gets no bar until the end, so it gets a line now and then."""
+
+    def advance(self, task_id: TaskID, advance: float = 1) -> None:
+        super().advance(task_id, advance)
+        (task,) = (task for task in self.tasks if task.id == task_id)
+        is_due = (task.elapsed or 0) >= task.fields.get("due", LOG_SECONDS)
+        if is_due and not self.console.is_interactive:
+            self.update(task_id, due=(task.elapsed or 0) + LOG_SECONDS)
+            done = f"{task.completed:.0f} of {task.total}"
+            self.console.print(f"{task.description}: {done}", markup=False)
 
 
 def progress_bar() -> Progress:
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    return Progress(*columns, console=Console(stderr=True), refresh_per_second=2)
+    return _Progress(*columns, console=Console(stderr=True), refresh_per_second=2)
 
 
 async def run_all(
