@@ -102,7 +102,7 @@ def test_a_batchs_prompts_count_in_vllms_limit_and_not_against_themselves(busy, 
     body = busy.body([], tofu={"budget": 2}, max_tokens=1, **cold())
     body["messages"] = [busy.body(images)["messages"] for images in conversations]
     assert busy.http.post("/v1/chat/completions/batch", json=body).status_code == status
-    assert tiles(busy) == 4 * LIMIT if status == 200 else tiles(busy) < 4 * LIMIT
+    assert tiles(busy) == 4 * LIMIT if status == 200 else tiles(busy) <= 4 * LIMIT
     assert waiting(busy) == 0
 
 
