@@ -32,6 +32,7 @@ GENERATORS = {
     "qwen2.5-vl": ("qwen", "qwen2_5"),
     "qwen3-vl": ("qwen", "qwen3"),
     "qwen3-vl-8b-widths": ("qwen", "qwen3_8b_widths"),
+    "qwen3-vl-8b-proportions": ("qwen", "qwen3_8b_proportions"),
     "qwen3-vl-moe": ("qwen", "qwen3_moe"),
     "qwen3.5": ("qwen", "qwen3_5"),
     "qwen3.5-moe": ("qwen", "qwen3_5_moe"),

@@ -76,6 +76,28 @@ def qwen3_8b_widths(folder: Path) -> None:
     )
 
 
+def qwen3_8b_proportions(folder: Path) -> None:
+    """Qwen3-VL-8B at half of its widths and a ninth of its depths, for speed benchmarks.
+
+    In Qwen3-VL-8B, a visual token costs 3.3 GFLOP in the encoder's 27 linear blocks, 0.3 in its
+    four mergers and 13.9 in the language model's 36. Each is 1/36 here, but a merger has no depth
+    to lose. So there is only one, and an inner width of 1744 in place of 2152 takes out its excess.
+    """
+    size = AREA | {"longest_edge": 4096 * 4096}
+    encoder = {"depth": 3, "num_heads": 8, "hidden_size": 576, "intermediate_size": 1744}
+    save(
+        folder,
+        hf.Qwen3VLForConditionalGeneration,
+        hf.Qwen3VLProcessor,
+        hf.Qwen2VLImageProcessor(size=AREA, patch_size=16),
+        hf.Qwen3VLVideoProcessor(size=size),
+        encoder | {"out_hidden_size": 2048, "deepstack_visual_indexes": []},
+        **{"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 4},
+        **{"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128},
+        rope_parameters=ROPE | {"mrope_section": [24, 20, 20], "mrope_interleaved": True},
+    )
+
+
 def qwen3_5(folder: Path) -> None:
     save_qwen3(folder, hf.Qwen3_5ForConditionalGeneration, {}, **text.HYBRID)
 

@@ -8,7 +8,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from vllm_tofu.measure.client import inline
 
-QUESTION = "What number is printed on the small label? Answer with the number."
+QUESTION = "What is the PIN? Answer with the number."
+"""It names the label, since a chart or a receipt has many other numbers."""
 SIDES = (1536, 3072)
 """The range of the longest side. At less, a thumbnail would show the print as well as a tile."""
 HEIGHTS = (1 / 90, 1 / 60)
@@ -40,7 +41,7 @@ def plant(picture: Image.Image, seed: str) -> Planted:
     canvas = picture.convert("RGB").resize((size[0], size[1]), Image.Resampling.LANCZOS)
     number, (paper, ink) = str(chance.randint(1000, 9999)), chance.choice(INKS)
     font = ImageFont.load_default(height := round(side * chance.uniform(*HEIGHTS)))
-    draw, text = ImageDraw.Draw(canvas), f"No. {number}"
+    draw, text = ImageDraw.Draw(canvas), f"PIN: {number}"
     width = draw.textlength(text, font)
     left = chance.uniform(0.05, 0.95) * (canvas.width - width)
     top = chance.uniform(0.05, 0.95) * (canvas.height - height)

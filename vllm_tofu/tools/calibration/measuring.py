@@ -107,10 +107,13 @@ class Meter:
             same_answers=sum(same_answers),
             small_print=(sum(labels), len(labels)),
         )
+        needed = least_tolerance(found)
+        lost = f"only {sum(labels)} of {len(labels)} labels read"
         self.progress.console.print(
             f"{title}: {found.time:.0%} of stock's time, divergence {found.divergence:.3f}, "
-            f"tolerance needed {least_tolerance(found):.3f}",
+            + (lost if math.isinf(needed) else f"tolerance needed {needed:.3f}"),
             markup=False,
+            soft_wrap=True,
         )
         return found
 
