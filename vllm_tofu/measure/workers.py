@@ -26,7 +26,7 @@ class _Progress(Progress):
         is_due = (task.elapsed or 0) >= task.fields.get("due", LOG_SECONDS)
         if is_due and not self.console.is_interactive:
             self.update(task_id, due=(task.elapsed or 0) + LOG_SECONDS)
-            done = f"{task.completed:.0f} of {task.total}"
+            done = f"{task.completed:.0f} of {task.total:.0f}"
             self.console.print(f"{task.description}: {done}", markup=False)
 
 
