@@ -39,6 +39,7 @@ def test_the_shipped_profile_saves_and_still_reads_the_label(smolvlm):
     default = ask(smolvlm, {}, mm_processor_kwargs={"size": {"longest_edge": 1536}})
     assert default["tofu"]["rule"].startswith("profile:")
     assert saved(default) > 0
+    assert default["tofu"]["encoder_work"] < 1
     assert "vitamin e" in answer(default).lower()
 
 
