@@ -98,11 +98,11 @@ def launch(program, *args, **kwargs):
     assert all(is_marked(part) for part in args if isinstance(part, Tensor))
     with torch._C.DisableTorchFunction():
         if program is gpu_kernels.rescale_rows:
-            args[1].fill_(1), args[2].fill_(1)
+            args[1].fill_(1)
         if program is gpu_kernels.token_cosines:
             args[3].zero_()
         if program is gpu_kernels.scan_panel:
-            for gap, (first, length) in zip(args[4].tolist(), args[5].tolist(), strict=True):
+            for gap, (first, length) in zip(args[5].tolist(), args[6].tolist(), strict=True):
                 args[-2][first : first + length] = torch.arange(length) * (1 - gap) ** 8
 
 

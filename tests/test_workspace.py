@@ -24,7 +24,7 @@ TOKENS, WIDTH = 2**15, 576
 
 def launch(program, *args, **kwargs):
     if program is gpu.gpu_kernels.rescale_rows:
-        args[1].fill_(1), args[2].fill_(1)
+        args[1].fill_(1)
     if program is gpu.gpu_kernels.scan_panel and args[-1] == 0:
         torch.arange(len(args[-2]), out=args[-2])
 

@@ -7,8 +7,7 @@ Under TRITON_INTERPRET=1 it rehearses the same steps on the CPU at a tiny size, 
 
 import argparse
 import sys
-from dataclasses import asdict
-from itertools import product
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -27,7 +26,16 @@ from vllm_tofu.kernels.steps import finish
 REHEARSAL = triton.knobs.runtime.interpret
 DEVICE = "cpu" if REHEARSAL else "cuda"
 LENGTH, WIDTH, REPEATS = (12, 64, 1) if REHEARSAL else (3328, 3072, 30)
-TUNINGS = [gpu.Tuning(*each) for each in product((128, 256, 512), (1024, 2048, 4096), (4, 8, 16))]
+CHOICES = {
+    "panel": (128, 256, 512),
+    "chunk": (256, 512, 1024),
+    "warps": (1, 2, 4, 8),
+    "tokens": (32, 64),
+    "columns": (32, 64),
+    "stages": (2, 3, 4),
+}
+# The shipped one, and each that differs from it in one choice.
+TUNINGS = [*{replace(gpu.TUNING, **{key: n}): None for key in CHOICES for n in CHOICES[key]}]
 TARGET_MS = 2
 # Tensor cores round each float32 partial sum towards zero, which adds up over thousands of columns.
 TOLERANCE = 1e-4
@@ -36,7 +44,10 @@ TOLERANCE = 1e-4
 def check(name: str, tokens: Tensor, tau: float) -> float:
     """Exit unless fusion is right and repeatable, alone and in a batch; return its largest miss."""
     fused = fuse(tokens, tau)
-    mistake = largest_mistake(tokens, tau, fused.assignment)
+    # The replay's many small launches would slow a sanitizer down.
+    mistake = largest_mistake(
+        tokens if len(tokens) == LENGTH else tokens.cpu(), tau, fused.assignment
+    )
     if not mistake <= TOLERANCE:
         sys.exit(f"{name}: a decision was wrong by a cosine of {mistake:.2g}")
     rows = tokens.double()

@@ -52,6 +52,12 @@ def test_compares_with_the_running_mean_and_not_its_first_member(device):
     assert fuse(tokens, 0.9).assignment.tolist() == [0, 0, 0, 1]
 
 
+def test_a_token_joins_the_next_closest_mean_once_the_closest_has_moved_away(device):
+    angles = torch.tensor([0.0, 40, -20, 18]).deg2rad()
+    tokens = torch.stack([angles.cos(), angles.sin()], dim=1).to(device)
+    assert fuse(tokens, 0.9).assignment.tolist() == [0, 1, 0, 1]
+
+
 def test_merges_only_strictly_above_tau(device):
     tokens = torch.tensor([[1.0, 0, 0, 0], [1, 1, 1, 1]], device=device)
     assert fuse(tokens, 0.5).assignment.tolist() == [0, 1]

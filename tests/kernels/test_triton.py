@@ -126,7 +126,7 @@ def test_compiles_ahead_of_time(launches, capability, dtype):
         source.name: triton.compile(source, target=target, options=vars(options))
         for source, options in sources(launches, target).values()
     }
-    assert len(programs) == 6
+    assert len(programs) == 7
     for program in programs.values():
         assert program.asm["cubin"]
         # The most that a block may have on an H100, and on an A10, L4 or RTX card.

@@ -6,6 +6,7 @@ then walks the panel and touches scalars only: the cosines within a panel, which
 every τ, tell it how each join moves a mean. So the work for M tokens and K means grows as M × K.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -21,8 +22,6 @@ from vllm_tofu.kernels.steps import Steps
 TILE = gpu_kernels.TILE.value
 # Plain TF32 keeps ten bits of a float32. Three passes recover the rest; ROCm has no such mode.
 PRECISION = "ieee" if torch.version.hip else "tf32x3"
-# A sequence's longest row is given this norm, which leaves float32 room for sums and small rows.
-LARGEST_NORM = 2.0**100
 # A pause makes the host wait for the device, so a scan has none before this many tokens.
 UNINTERRUPTED = 8192
 # Rows that are widened to float32 at a time.
@@ -35,9 +34,15 @@ class Tuning:
 
     panel: int = 256
     """Tokens per launch: a power of two, at least TILE."""
-    chunk: int = 2048
-    """Means compared at once."""
-    warps: int = 8
+    chunk: int = 512
+    """Means that a token compares at once, when it must search them all."""
+    warps: int = 1
+    """That walk a panel."""
+    tokens: int = 64
+    columns: int = 64
+    """Of one product of tokens and means. Both are at most TILE."""
+    stages: int = 3
+    """Such products whose operands are loaded ahead."""
 
 
 TUNING = Tuning()
@@ -58,28 +63,23 @@ class Batch:
             if slack is not None:
                 self._slacks[span] = slack.detach()
 
-        scales, squares = self._empty(total), self._empty(total)
-        with torch.cuda.device_of(self._rows):
-            gpu_kernels.rescale_rows[(total // 16,)](
-                self._rows, scales, squares, _padded(width), ROWS=16
-            )
-        self._inverse_norms = torch.where(squares > 0, 1 / squares.sqrt(), 0)
-        norms = squares.double().sqrt() / scales
-        for span in self._spans:
-            norms[span] *= LARGEST_NORM / norms[span].max().clamp(min=1e-100)
-        self._norms = norms.float()
+        self._true_norms = self._rows.new_empty(total, dtype=torch.float64)
+        self._inverse_norms, self._norms = self._empty(total), self._empty(total)
         self._gram, panel = self._empty(total * TUNING.panel), TUNING.panel
+        spans = self._spans_of(range(len(sequences)))
+        tiles = (_padded(max(self._lengths)) // TILE, panel // TILE, len(sequences))
         with torch.cuda.device_of(self._rows):
-            tiles = (_padded(max(self._lengths)) // TILE, panel // TILE, len(sequences))
-            gpu_kernels.token_cosines[tiles](
-                *(self._rows, self._inverse_norms, self._spans_of(range(len(sequences)))),
-                *(self._gram, _padded(width), panel, PRECISION),
+            gpu_kernels.rescale_rows[(total // 8,)](
+                self._rows, self._inverse_norms, self._true_norms, _padded(width), ROWS=8
             )
-        self._squares = squares
+            gpu_kernels.relate_norms[(len(sequences),)](self._true_norms, spans, self._norms, 1024)
+            gpu_kernels.token_cosines[tiles](
+                self._rows, self._inverse_norms, spans, self._gram, _padded(width), panel, PRECISION
+            )
 
     @property
     def finite(self) -> bool:
-        return bool(self._squares.isfinite().all())
+        return math.isfinite(self._true_norms.sum())
 
     def scan(self, taus: dict[int, float]) -> Steps[dict[int, Tensor]]:
         """The assignments of the sequences that `taus` names by their place in the batch."""
@@ -88,6 +88,7 @@ class Batch:
         spans = self._spans_of(taus)
         gaps = send(torch.tensor([1 - tau for tau in taus.values()], dtype=torch.float32), device)
         table, sum_norms = self._empty(total * panel), self._empty(total)
+        leaders = self._empty(total // TILE * 3 * panel)
         sums = self._rows.new_zeros((total, width), dtype=torch.float32)
         lengthenings = self._norms * self._inverse_norms
         assignment = torch.zeros(total, dtype=torch.int32, device=device)
@@ -103,13 +104,16 @@ class Batch:
                     gpu_kernels.add_to_sums[(width // TILE, *tiles)](
                         self._rows, lengthenings, assignment, spans, sums, width, start, **products
                     )
-                    gpu_kernels.mean_cosines[(start // TILE, *tiles)](
+                    gpu_kernels.mean_cosines[(start // TILE, panel // TUNING.tokens, len(taus))](
                         *(self._rows, self._inverse_norms, sums, sum_norms, kept, spans, table),
-                        *(width, start),
+                        *(leaders, width, start),
+                        TOKENS=TUNING.tokens,
+                        COLUMNS=TUNING.columns,
+                        num_stages=TUNING.stages,
                         **products,
                     )
                 gpu_kernels.scan_panel[(len(taus),)](
-                    *(self._gram, table, self._norms, self._slacks, gaps, spans),
+                    *(self._gram, table, leaders, self._norms, self._slacks, gaps, spans),
                     *(sum_norms, kept, assignment, start),
                     PANEL=panel,
                     CHUNK=TUNING.chunk,

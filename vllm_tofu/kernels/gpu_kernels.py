@@ -11,15 +11,23 @@ import triton.language as tl
 TILE = tl.constexpr(64)
 # Of a product in float32. A whole tile would spill registers.
 DEPTH = tl.constexpr(32)
+# A sequence's longest row is given this norm, which leaves float32 room for sums and small rows.
+LARGEST_NORM = tl.constexpr(2.0**100)
+# What a token does, if it is not known to join a certain mean.
+STAYS_ALONE, UNDECIDED = tl.constexpr(-1), tl.constexpr(-2)
+FAR = tl.constexpr(float("inf"))
 # The interpreter keeps bfloat16 as integers, and would multiply those.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
 def rescale_rows(
-    rows: tl.tensor, scales: tl.tensor, squares: tl.tensor, width: int, ROWS: tl.constexpr
+    rows: tl.tensor, inverse_norms: tl.tensor, true_norms: tl.tensor, width: int, ROWS: tl.constexpr
 ) -> None:
-    """Scale each row in place by a power of two: that is exact, and its square cannot overflow."""
+    """Scale each row in place by a power of two: that is exact, and its square cannot overflow.
+
+    `inverse_norms` are the scaled rows', and `true_norms` those from before, in float64.
+    """
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     cells = rows + row[:, None] * width + tl.arange(0, TILE)[None, :]
     peaks = tl.zeros((ROWS, TILE), tl.float32)
@@ -33,8 +41,25 @@ def rescale_rows(
         values = tl.load(cells + column).to(tl.float32) * scale[:, None]
         tl.store(cells + column, values.to(rows.dtype.element_ty))
         sums += values * values
-    tl.store(scales + row, scale)
-    tl.store(squares + row, tl.sum(sums, 1))
+    norm = tl.sqrt_rn(tl.sum(sums, 1))
+    tl.store(inverse_norms + row, tl.div_rn(1.0, tl.where(norm > 0, norm, FAR)))
+    tl.store(true_norms + row, norm.to(tl.float64) / scale.to(tl.float64))
+
+
+@triton.jit
+def relate_norms(
+    true_norms: tl.tensor, spans: tl.tensor, norms: tl.tensor, ROWS: tl.constexpr
+) -> None:
+    """One sequence's norms in float32, where the largest is LARGEST_NORM."""
+    first, length = _span(spans, tl.program_id(0))
+    lane, largest = tl.arange(0, ROWS), tl.zeros((ROWS,), tl.float64)
+    for row in range(0, length, ROWS):
+        found = tl.load(true_norms + first + row + lane, mask=row + lane < length, other=0.0)
+        largest = tl.maximum(largest, found)
+    factor = LARGEST_NORM * _ratio(1.0, tl.max(largest, 0))
+    for row in range(0, length, ROWS):
+        place, present = first + row + lane, row + lane < _padded(length)
+        tl.store(norms + place, tl.load(true_norms + place, mask=present) * factor, mask=present)
 
 
 @triton.jit
@@ -94,8 +119,8 @@ def add_to_sums(
             belongs = mean[:, None] == tl.load(assignment + member)[None, :]
             earlier += tl.sum((belongs & (member[None, :] < token[:, None])).to(tl.int32), 1)
             parts = tl.where(belongs, tl.load(lengthenings + member)[None, :], 0.0)
-            values = tl.load(rows + member[:, None] * width + column[None, :]).to(tl.float32)
-            added = tl.dot(parts, values, added, input_precision=PRECISION)
+            values = tl.load(rows + member[:, None] * width + column[None, :])
+            added += _product(parts, values, PRECISION)
         cells = sums + (first + mean)[:, None] * width + column[None, :]
         writes = (earlier == 0)[:, None]
         tl.store(cells, tl.load(cells, mask=writes, other=0.0) + added, mask=writes)
@@ -110,34 +135,49 @@ def mean_cosines(
     kept_counts: tl.tensor,
     spans: tl.tensor,
     table: tl.tensor,
+    leaders: tl.tensor,
     width: int,
     start: int,
     PANEL: tl.constexpr,
     PRECISION: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    """table[r, j] = the cosine of the panel's token r with mean j."""
+    """table[j, r] = the cosine of mean j with the panel's token r.
+
+    For each tile of means and each token, `leaders` gets the closest mean, its distance and the
+    second closest's.
+    """
     first, length = _span(spans, tl.program_id(2))
     kept = tl.load(kept_counts + tl.program_id(2))
-    lowest, later = tl.program_id(0) * TILE, tl.program_id(1) * TILE
+    lowest, later = tl.program_id(0) * TILE, tl.program_id(1) * TOKENS
     if (start + later < length) & (lowest < kept):
-        lane, depth = tl.arange(0, TILE), tl.arange(0, DEPTH)
-        mean, token = lowest + lane, later + lane
-        token_cells = rows + (first + start + token)[:, None] * width + depth[None, :]
-        sum_cells = sums + (first + mean)[None, :] * width + depth[:, None]
-        dots = tl.zeros((TILE, TILE), tl.float32)
-        for column in range(0, width, DEPTH):
-            values = tl.load(token_cells + column).to(tl.float32)
-            dots = tl.dot(values, tl.load(sum_cells + column), dots, input_precision=PRECISION)
+        depth = tl.arange(0, COLUMNS)
+        mean, token = lowest + tl.arange(0, TILE), later + tl.arange(0, TOKENS)
+        sum_cells = sums + (first + mean)[:, None] * width + depth[None, :]
+        token_cells = rows + (first + start + token)[None, :] * width + depth[:, None]
+        dots = tl.zeros((TILE, TOKENS), tl.float32)
+        for column in range(0, width, COLUMNS):
+            dots += _product(tl.load(sum_cells + column), tl.load(token_cells + column), PRECISION)
         sum_norm = tl.load(sum_norms + first + mean, mask=mean < kept, other=0.0)
-        dots *= tl.load(inverse_norms + first + start + token)[:, None]
-        cells = table + first * PANEL + token[:, None] * _padded(length) + mean[None, :]
-        tl.store(cells, _ratio(dots, sum_norm[None, :]))
+        dots *= tl.load(inverse_norms + first + start + token)[None, :]
+        cosines = _ratio(dots, sum_norm[:, None])
+        tl.store(table + (first + mean)[:, None] * PANEL + token[None, :], cosines)
+
+        distances = tl.where((mean < kept)[:, None], _distance(cosines), FAR)
+        least, place = tl.min(distances, 0, return_indices=True)
+        second = tl.min(tl.where(mean[:, None] == lowest + place[None, :], FAR, distances), 0)
+        cells = _leaders_of(leaders, first + lowest, PANEL) + token
+        tl.store(cells, (lowest + place).to(tl.float32))
+        tl.store(cells + PANEL, least)
+        tl.store(cells + 2 * PANEL, second)
 
 
 @triton.jit(do_not_specialize=["start"])
 def scan_panel(
     gram: tl.tensor,
     table: tl.tensor,
+    leaders: tl.tensor,
     norms: tl.tensor,
     slacks: tl.tensor,
     gaps: tl.tensor,
@@ -149,36 +189,54 @@ def scan_panel(
     PANEL: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Algorithm 1 for one panel of one sequence. `gaps` holds each sequence's 1 − τ."""
+    """Algorithm 1 for one panel of one sequence. `gaps` holds each sequence's 1 − τ.
+
+    Each token follows one mean, its `leader`, at the distance `lead`, and knows that no other is
+    closer than `rival`. It searches all means only if the leader has moved beyond that.
+    """
     sequence = tl.program_id(0)
     first, length = _span(spans, sequence)
     gap, kept = tl.load(gaps + sequence), tl.load(kept_counts + sequence)
-    size, stride = tl.minimum(length - start, PANEL), _padded(length)
-    panel = tl.arange(0, PANEL)
-    table += first * PANEL
-    for i in range(size):
-        token = first + start + i
-        later = (panel > i) & (panel < size)
-        # Loaded first, so that their latency hides behind the search.
-        peers = tl.load(gram + token * PANEL + panel, mask=later, other=0.0)
-        norm, slack = tl.load(norms + token), tl.load(slacks + token)
+    size, panel = tl.minimum(length - start, PANEL), tl.arange(0, PANEL)
+    # Whole tiles, so that four values are moved at once.
+    present = panel < tl.multiple_of(_padded(size), TILE)
+    limits = gap * tl.load(slacks + first + start + panel, mask=present, other=0.0)
+    leader, lead = tl.zeros((PANEL,), tl.int32), tl.full((PANEL,), FAR, tl.float32)
+    rival = lead
+    for lowest in range(0, kept, TILE):
+        cells = _leaders_of(leaders, first + lowest, PANEL) + panel
+        mean = tl.load(cells, mask=present, other=0.0).to(tl.int32)
+        least = tl.load(cells + PANEL, mask=present, other=FAR)
+        rival = tl.minimum(rival, tl.load(cells + 2 * PANEL, mask=present, other=FAR))
+        leader, lead, rival = _follow(leader, lead, rival, mean, least)
 
-        distances, means = _closest_per_lane(table + i * stride, kept, CHUNK)
-        closest = tl.min(distances, 0)
-        distance = closest.to(tl.float32, bitcast=True)
-        if distance < gap * slack:
-            j = tl.min(tl.where(distances == closest, means, kept), 0)
-            old_cosines = tl.load(table + panel * stride + j, mask=later, other=0.0)
-            old, new, norm = _join(tl.load(sum_norms + first + j), norm, 1 - distance)
-            peers = old * old_cosines + new * peers
-            # Every warp must have read the old values before any overwrites them.
-            tl.debug_barrier()
-        else:
+    table, sum_norms = table + first * PANEL, sum_norms + first
+    gram, norms = gram + (first + start) * PANEL + panel, norms + first + start
+    next_cosines, next_norm = tl.load(gram), tl.load(norms)
+    for i in range(size):
+        cosines, norm, ahead = next_cosines, next_norm, tl.minimum(i + 1, size - 1)
+        # Loaded a step early, which hides their latency.
+        next_cosines, next_norm = tl.load(gram + ahead * PANEL), tl.load(norms + ahead)
+        choices = tl.where(lead < rival, leader, UNDECIDED)
+        choices = tl.where(tl.minimum(lead, rival) < limits, choices, STAYS_ALONE)
+        j = tl.sum(tl.where(panel == i, choices, 0), 0)
+        if j == UNDECIDED:
+            limit = gap * tl.load(slacks + first + start + i)
+            j = _closest_within(table + i, kept, limit, PANEL, CHUNK)
+        if j == STAYS_ALONE:
             j = kept
             kept += 1
-        tl.store(table + panel * stride + j, peers, mask=later)
-        tl.store(sum_norms + first + j, norm)
-        tl.store(assignment + token, j)
+        else:
+            old_cosines = tl.load(table + j * PANEL + panel)
+            cosine = tl.minimum(tl.load(table + j * PANEL + i), 1.0)
+            old, new, norm = _join(tl.load(sum_norms + j), norm, cosine)
+            cosines = old * old_cosines + new * cosines
+        # Every thread must have read the old values before any overwrites them.
+        tl.debug_barrier()
+        tl.store(table + j * PANEL + panel, cosines)
+        tl.store(sum_norms + j, norm)
+        tl.store(assignment + first + start + i, j)
+        leader, lead, rival = _follow(leader, lead, rival, j, _distance(cosines))
         tl.debug_barrier()
     tl.store(kept_counts + sequence, kept)
 
@@ -222,21 +280,59 @@ def average_groups(
 
 
 @triton.jit
-def _closest_per_lane(
-    cosines: tl.tensor, kept: tl.tensor, CHUNK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Each lane's least 1 − cosine, and the first mean that has it.
+def _product(exact: tl.tensor, values: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """exact @ values, to the precision of `exact`, which is float32."""
+    if values.dtype == tl.bfloat16:
+        # Three bfloat16 hold all of a float32, and the values reach the tensor cores as they are.
+        high = exact.to(tl.bfloat16)
+        middle = (exact - high).to(tl.bfloat16)
+        low = (exact - high - middle).to(tl.bfloat16)
+        if INTERPRETED:
+            high, middle, low = high.to(tl.float32), middle.to(tl.float32), low.to(tl.float32)
+            values = values.to(tl.float32)
+        product = tl.dot(high, values, tl.dot(middle, values, tl.dot(low, values)))
+    else:
+        product = tl.dot(exact, values.to(tl.float32), input_precision=PRECISION)
+    return product
 
-    The distances are returned as bits: they order alike, and a warp reduces integers in one step.
-    """
+
+@triton.jit
+def _follow(
+    leader: tl.tensor, lead: tl.tensor, rival: tl.tensor, mean: tl.tensor, distance: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each token's leader, lead and rival, now that `mean` is at `distance` from it."""
+    leads = (mean == leader) | (distance < lead)
+    rival = tl.where(mean == leader, rival, tl.minimum(rival, tl.maximum(lead, distance)))
+    return tl.where(leads, mean, leader), tl.where(leads, distance, lead), rival
+
+
+@triton.jit
+def _closest_within(
+    cosines: tl.tensor, kept: tl.tensor, limit: tl.tensor, PANEL: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tensor:
+    """The first of the closest means, if it is closer than `limit`."""
     lane = tl.arange(0, CHUNK)
-    least, means = tl.full((CHUNK,), float("inf"), tl.float32), lane
+    least, means = tl.full((CHUNK,), FAR, tl.float32), lane
     for lowest in range(0, kept, CHUNK):
-        seen = tl.load(cosines + lowest + lane, mask=lowest + lane < kept, other=-float("inf"))
-        distance = 1 - tl.minimum(seen, 1.0)
-        means = tl.where(distance < least, lowest + lane, means)
+        mean = tl.minimum(lowest + lane, kept - 1)  # Masked loads would be made one by one.
+        distance = _distance(tl.load(cosines + mean * PANEL))
+        means = tl.where(distance < least, mean, means)
         least = tl.minimum(least, distance)
-    return least.to(tl.int32, bitcast=True), means
+    closest = tl.min(least, 0)
+    return tl.where(
+        closest < limit, tl.min(tl.where(least == closest, means, kept), 0), STAYS_ALONE
+    )
+
+
+@triton.jit
+def _distance(cosine: tl.tensor) -> tl.tensor:
+    return 1 - tl.minimum(cosine, 1.0)
+
+
+@triton.jit
+def _leaders_of(leaders: tl.tensor, row: tl.tensor, PANEL: tl.constexpr) -> tl.tensor:
+    """The [3, PANEL] values of the tile of means that starts at this row."""
+    return leaders + row // TILE * 3 * PANEL
 
 
 @triton.jit
