@@ -18,13 +18,15 @@ from vllm_tofu.measure.client import user_message
 
 ROOT = Path(__file__).parent.parent
 PICTURES = sorted((ROOT / "demo" / "pictures").glob("*.jpg"))
+CPU_VARIABLES = Path(sys.prefix) / "engine.env"
+ON_GPU = not CPU_VARIABLES.exists()
 
 
 def engine_environment():
-    """What vLLM needs here: the variables that the environment's builder wrote, if any."""
-    path = Path(sys.prefix) / "engine.env"
-    lines = path.read_text().split() if path.exists() else []
-    return dict(line.split("=", 1) for line in lines)
+    """What vLLM needs here: the variables that the CPU environment's builder wrote."""
+    if ON_GPU:  # So that float32 there is as exact as the oracle's.
+        return {"TRITON_F32_DEFAULT": "ieee", "NVIDIA_TF32_OVERRIDE": "0"}
+    return dict(line.split("=", 1) for line in CPU_VARIABLES.read_text().split())
 
 
 def free_port():
@@ -115,6 +117,7 @@ def running(command, env=None):
 def serve_command(model, *flags, plugin=True):
     """Later flags win over the defaults here."""
     defaults = ["--enforce-eager", "--dtype", "bfloat16", *(["--plugin", "tofu"] * plugin)]
+    defaults += ["--gpu-memory-utilization", 0.2] * ON_GPU  # Several servers run at once.
     return vllm_command("serve", model, *defaults, *flags)
 
 

@@ -103,12 +103,12 @@ class Bench:
             for side in self.lengths
         }
         rows = [
-            row(f"first token sooner, {FUSED}", "≥ 2.4 of 2.55", pair | parts, limit_of(times)),
+            row(f"first token sooner, {FUSED}", "95 % of the limit", pair | parts, limit_of(times)),
             row("its limit without image decoding", "", model_only),
         ]
         for side in others:
             if side == "tau=1":
-                rows.append(row("time at τ = 1", "≤ 1.03", {s: times[s] for s in (side, STOCK)}))
+                rows.append(row("time at τ = 1", "≤ 1.02", {s: times[s] for s in (side, STOCK)}))
             else:
                 last = found[side][-1]
                 what = f"first token sooner, {side} ({last.tofu.tokens_out} of "
@@ -116,13 +116,19 @@ class Bench:
                 rows.append(row(what, "", {s: times[s] for s in (STOCK, side)}))
         return rows
 
-    async def throughput(self, rounds: int) -> list[Row]:
+    async def throughput(
+        self, rounds: int, others: Sequence[str] = (), concurrency: int = CONCURRENCY
+    ) -> list[Row]:
         async def measure(side: str) -> float:
-            requests = [self.request(side, ANSWER_TOKENS) for _ in range(CONCURRENCY)]
-            return wall_time(await send_all(self.client, requests, CONCURRENCY))
+            requests = [self.request(side, ANSWER_TOKENS) for _ in range(concurrency)]
+            return wall_time(await send_all(self.client, requests, concurrency))
 
-        times = await take_turns("Throughput", measure, [STOCK, FUSED, *self.lengths], rounds)
-        return [row(f"throughput, {FUSED}", "≥ 2, 95 % of the limit", times, limit_of(times))]
+        sides = [STOCK, FUSED, *others, *self.lengths]
+        times = await take_turns("Throughput", measure, sides, rounds)
+        return [
+            row(f"throughput, {FUSED}", "≥ 2, 95 % of the limit", times, limit_of(times)),
+            *(row(f"throughput, {s}", "", {STOCK: times[STOCK], s: times[s]}) for s in others),
+        ]
 
     async def capacity(self, rounds: int) -> list[Row]:
         async def measure(side: str) -> float:

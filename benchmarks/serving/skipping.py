@@ -34,11 +34,14 @@ def profile_flags(folder: Path, name: str, width: int, skipping: Skipping) -> li
     return ["--tofu-config.profile", path]
 
 
-async def tiles(folder: Path, rounds: int) -> list[Row]:
+def by_keep_alone(width: int) -> Skipping:
     """Under `keep`, just enough tiles are encoded. No detail is allowed to force one."""
+    return Skipping(rating=rating_of_zeros(width), max_detail=9)
+
+
+async def tiles(folder: Path, rounds: int) -> list[Row]:
     name, width = "internvl-8b-proportions", 1024
-    skipping = Skipping(rating=rating_of_zeros(width), max_detail=9)
-    flags = [*serve_flags(name), *profile_flags(folder, name, width, skipping)]
+    flags = [*serve_flags(name), *profile_flags(folder, name, width, by_keep_alone(width))]
     with serve(checkpoint(name), *flags, "--max-model-len", 8192) as server:
         async with connect(server.url) as client:
             bench = await Bench.warmed_up(client, [*squares(folder, 6, 672), QUESTION])

@@ -80,11 +80,32 @@ def proportions_of_8b(folder: Path) -> None:
     save(folder, llm, encoder, max_tiles=12)
 
 
+def size_of_8b(folder: Path) -> None:
+    """InternVL2-8B, but for its vocabulary. It has no weights, and the engine seeds them."""
+    llm = backbone(
+        "internlm2",
+        "InternLM2ForCausalLM",
+        **{"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+        **{"num_attention_heads": 32, "num_key_value_heads": 8},
+    )
+    encoder = INTERN_VIT | {"image_size": 448, "hidden_size": 1024, "intermediate_size": 4096}
+    save_configs(folder, llm, encoder | {"num_hidden_layers": 24, "num_attention_heads": 16}, 12)
+
+
 def backbone(model_type: str, architecture: str, **changes) -> dict:
     return text.language_model(model_type, architectures=[architecture], **changes)
 
 
 def save(folder: Path, llm: dict, encoder: dict = INTERN_VIT, max_tiles: int = 6) -> None:
+    save_configs(folder, llm, encoder, max_tiles)
+    if llm["model_type"] == "internlm2":
+        language = internlm2_shapes(llm)
+    else:
+        language = language_model_shapes(AutoConfig.for_model(**llm), "language_model.")
+    save_weights(folder, {**vision_shapes(encoder, llm["hidden_size"]), **language})
+
+
+def save_configs(folder: Path, llm: dict, encoder: dict, max_tiles: int) -> None:
     config = {
         "architectures": ["InternVLChatModel"],
         "model_type": "internvl_chat",
@@ -106,11 +127,6 @@ def save(folder: Path, llm: dict, encoder: dict = INTERN_VIT, max_tiles: int = 6
     shutil.copy(SOURCES / "remote_code/configuration_internvl_chat.py", folder)
     special = ["<img>", "</img>", "<IMG_CONTEXT>", "<|video_pad|>"]
     text.tokenizer(special, text.chat_template("<image>\n", "<video>\n")).save_pretrained(folder)
-    if llm["model_type"] == "internlm2":
-        language = internlm2_shapes(llm)
-    else:
-        language = language_model_shapes(AutoConfig.for_model(**llm), "language_model.")
-    save_weights(folder, {**vision_shapes(encoder, llm["hidden_size"]), **language})
 
 
 def vision_shapes(encoder: dict, llm_width: int) -> Shapes:

@@ -98,6 +98,22 @@ def qwen3_8b_proportions(folder: Path) -> None:
     )
 
 
+def qwen3_8b_size(folder: Path) -> None:
+    """Qwen3-VL-8B, but for its vocabulary. It has no weights, and the engine seeds them."""
+    encoder = {"depth": 27, "num_heads": 16, "hidden_size": 1152, "intermediate_size": 4304}
+    configure(
+        folder,
+        hf.Qwen3VLForConditionalGeneration,
+        hf.Qwen3VLProcessor,
+        hf.Qwen2VLImageProcessor(size=AREA | {"longest_edge": 2048 * 2048}, patch_size=16),
+        hf.Qwen3VLVideoProcessor(size=AREA),
+        encoder | {"out_hidden_size": 4096, "deepstack_visual_indexes": [8, 16, 24]},
+        **{"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36},
+        **{"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128},
+        rope_parameters=ROPE | {"mrope_section": [24, 20, 20], "mrope_interleaved": True},
+    ).save_pretrained(folder)
+
+
 def qwen3_5(folder: Path) -> None:
     save_qwen3(folder, hf.Qwen3_5ForConditionalGeneration, {}, **text.HYBRID)
 
@@ -113,7 +129,12 @@ def save_qwen3(folder: Path, model_class, encoder, **changes) -> None:
     save(folder, model_class, hf.Qwen3VLProcessor, *parts, encoder, **changes)
 
 
-def save(folder: Path, model_class, processor_class, images, videos, encoder, **changes) -> None:
+def save(folder: Path, model_class, *parts, **changes) -> None:
+    save_model(folder, model_class, configure(folder, model_class, *parts, **changes))
+
+
+def configure(folder: Path, model_class, processor_class, images, videos, encoder, **changes):
+    """Saves the processor, and returns the model's configuration."""
     template = text.chat_template(
         "<|vision_start|><|image_pad|><|vision_end|>", "<|vision_start|><|video_pad|><|vision_end|>"
     )
@@ -121,10 +142,10 @@ def save(folder: Path, model_class, processor_class, images, videos, encoder, **
     processor_class(
         image_processor=images, video_processor=videos, tokenizer=tokenizer, chat_template=template
     ).save_pretrained(folder)
-    config = model_class.config_class(
+    return model_class.config_class(
+        architectures=[model_class.__name__],
         vision_config=encoder,
         text_config=text.LANGUAGE_MODEL | {"rope_parameters": ROPE} | changes,
         tie_word_embeddings=False,
         **{name: tokenizer.convert_tokens_to_ids(token) for name, token in TOKENS.items()},
     )
-    save_model(folder, model_class, config)

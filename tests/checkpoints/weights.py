@@ -39,8 +39,9 @@ ENCODER = {
 }
 
 
-def random_weight(name: str, shape: tuple[int, ...]) -> torch.Tensor:
-    noise = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+def random_weight(name: str, shape: tuple[int, ...], device="cpu") -> torch.Tensor:
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    noise = torch.randn(shape, generator=generator, device=device)
     for endings, deviation in TABLES.items():
         if name.endswith(endings):
             return noise * deviation

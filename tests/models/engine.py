@@ -8,12 +8,10 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from vllm import LLM, ModelRegistry, SamplingParams
-from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
 from vllm.model_executor.models import deepencoder
 from vllm.platforms import current_platform
 
-from tests.checkpoints import checkpoint, serve_flags
-from tests.checkpoints.weights import random_weight
+from tests.checkpoints import checkpoint, loader, serve_flags
 from tests.models.answer import QUESTION, STEPS, TOP, Answer
 from tests.models.media import content_part
 from vllm_tofu.settings import Settings
@@ -28,15 +26,6 @@ def conversation(media, question=QUESTION):
     """`media` holds names from `media.frames`, or ready content parts."""
     parts = [content_part(item) if isinstance(item, str) else item for item in media]
     return [{"role": "user", "content": [*parts, {"type": "text", "text": question}]}]
-
-
-@register_model_loader("seeded")
-class SeededLoader(DummyModelLoader):
-    """For a checkpoint that has no weights."""
-
-    def load_weights(self, model, model_config):
-        for name, weight in model.named_parameters():
-            weight.data.copy_(random_weight(name, tuple(weight.shape)))
 
 
 def shrink_encoders(module):
@@ -61,7 +50,7 @@ class Engine:
             str(self.path),
             additional_config={"tofu": {"allow": list(Settings.model_fields)}},
             trust_remote_code="--trust-remote-code" in serve_flags(name),
-            load_format="auto" if any(self.path.glob("*.safetensors")) else "seeded",
+            load_format="auto" if any(self.path.glob("*.safetensors")) else loader.SEEDED,
             # Recurrent layers run in no other on a CPU.
             dtype="bfloat16" if "linear_attention" in config else "float32",
             enforce_eager=True,
