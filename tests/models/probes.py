@@ -10,7 +10,6 @@ from PIL import Image
 from rich.progress import Progress
 from torch.nn.functional import adaptive_avg_pool2d
 from transformers import AutoImageProcessor
-from vllm.multimodal.media.image import ImageMediaIO
 
 from tests.models.answer import QUESTION, Answer
 from tests.models.engine import conversation, greedy, results_of
@@ -139,16 +138,13 @@ def tiles_encoded(engine, media, tau):
 
 
 def several_requests(engine, names, **tofu):
-    """Their answers, how many pictures each call of the encoder got, and the files decoded."""
+    """Their answers, and how many pictures each call of the encoder got."""
     engine.forget()
     engine.chat([])  # The front end hears of the reset.
     chats = [conversation([name] if name else []) for name in names]
-    with (
-        results_of(VllmTower, "embed") as calls,
-        results_of(ImageMediaIO, "_convert_image_mode") as decoded,
-    ):
+    with results_of(VllmTower, "embed") as calls:
         outputs = engine.llm.chat(chats, greedy(**tofu), use_tqdm=False)
-    return list(map(Answer.of, outputs)), list(map(len, calls)), len(decoded)
+    return list(map(Answer.of, outputs)), list(map(len, calls))
 
 
 def calibrate(engine, tolerances):

@@ -227,11 +227,11 @@ def identical_tiles_are_encoded_once(engine, family):
 
 
 @check(lambda family: family.checkpoint in ("internvl", "qwen3-vl"))
-def requests_are_encoded_together_and_known_pictures_not_decoded(engine, family):
+def requests_are_encoded_together(engine, family):
     names = ["tall", None, "wide", "tall"]
     alone = [engine.ask([name] if name else [], tau=TAU) for name in names]
-    together, batches, decoded = engine.call("probes:several_requests", names, tau=TAU)
-    assert (batches, decoded) == ([2], 0)
+    together, batches = engine.call("probes:several_requests", names, tau=TAU)
+    assert batches == [2]
     for answer, expected in zip(together, alone, strict=True):
         assert_same(engine, answer, expected)
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.checkpoints import checkpoint
 from tests.server import ROOT, serve
-from tests.serving.support import ask_workers
+from tests.serving.support import ask_workers, picture
 from vllm_tofu.tools.cli import main
 
 pytestmark = pytest.mark.serving
@@ -16,6 +16,7 @@ def unknown():
         checkpoint("mistral3"),
         *("--dtype", "float32", "--max-model-len", 2048),
         *("--worker-extension-cls", "tests.serving.faults.WrongTrips"),
+        *("--middleware", "tests.serving.decoding.count"),
         env={"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)},
     ) as server:
         yield server
@@ -55,3 +56,9 @@ def test_wrong_rows_or_positions_fail(unknown, tmp_path, fault, failing):
     status, lines = check(unknown, tmp_path, fault)
     assert f"{len(failing)} failed" in status
     assert all(line.startswith(start) for line, start in zip(lines["FAILED"], failing, strict=True))
+
+
+def test_a_picture_is_decoded_once_for_each_tenant(unknown):
+    responses = [unknown.post([picture(1)], cache_salt=salt) for salt in "aab"]
+    assert [response.json()["tofu"]["tokens_in"] > 0 for response in responses] == [True] * 3
+    assert [response.headers["x-decoded"] for response in responses] == ["1", "0", "1"]
