@@ -1,13 +1,15 @@
 """A middleware that says in a header how many files a server decoded during a request."""
 
-from unittest.mock import patch
+from unittest.mock import create_autospec
 
 from vllm.multimodal.media.image import ImageMediaIO
 
+original = ImageMediaIO._convert_image_mode
+last_step = ImageMediaIO._convert_image_mode = create_autospec(original, side_effect=original)
+
 
 async def count(request, call_next):
-    original = ImageMediaIO._convert_image_mode
-    with patch.object(ImageMediaIO, original.__name__, autospec=True, side_effect=original) as step:
-        response = await call_next(request)
-    response.headers["x-decoded"] = str(step.call_count)
+    before = last_step.call_count
+    response = await call_next(request)
+    response.headers["x-decoded"] = str(last_step.call_count - before)
     return response
