@@ -7,6 +7,7 @@ from tests.serving.support import saved
 
 pytestmark = pytest.mark.serving
 LIMIT = 2048
+PROFILED = {"mm_processor_kwargs": {"size": {"longest_edge": 1536}}}
 
 
 @pytest.fixture(scope="module")
@@ -35,12 +36,16 @@ def test_tau_one_is_stock(smolvlm):
     assert (answer(unmerged), unmerged["usage"]) == (answer(stock), stock["usage"])
 
 
-def test_the_shipped_profile_saves_and_still_reads_the_label(smolvlm):
-    default = ask(smolvlm, {}, mm_processor_kwargs={"size": {"longest_edge": 1536}})
+def test_the_shipped_profile_thins_around_a_label_and_still_reads_it(smolvlm):
+    default = ask(smolvlm, {}, **PROFILED)
     assert default["tofu"]["rule"].startswith("profile:")
-    assert saved(default) > 0
     assert default["tofu"]["encoder_work"] < 1
     assert "vitamin e" in answer(default).lower()
+
+
+def test_the_shipped_profile_skips_most_of_a_plain_photo(smolvlm):
+    default = smolvlm.chat([PICTURES[-1]], max_tokens=1, **PROFILED)
+    assert saved(default) > default["tofu"]["tokens_in"] / 2
 
 
 def test_image_splitting_switched_off(smolvlm):
