@@ -53,6 +53,7 @@ def test_image_splitting_switched_off(smolvlm):
     assert smolvlm.chat([PICTURES[2]], **whole)["tofu"]["tokens_in"] == 64
 
 
+@pytest.mark.slow
 def test_a_prompt_too_long_for_stock_fits_once_fused(smolvlm):
     assert smolvlm.post(PICTURES, tofu={"tau": "off"}).status_code == 400
     prompt = smolvlm.chat(PICTURES, tofu={"keep": 0.4}, max_tokens=1)["usage"]["prompt_tokens"]
