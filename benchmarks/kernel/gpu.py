@@ -55,7 +55,8 @@ def check(name: str, tokens: Tensor, tau: float) -> float:
     means = sums / fused.weights[:, None]
     if not ((fused.tokens - means).norm(dim=1) <= 0.01 * means.norm(dim=1)).all():
         sys.exit(f"{name}: the fused tokens are not their members' means")
-    _, batched = Scanner([tokens[: len(tokens) // 3], tokens]).assign([tau / 2, tau])
+    short = tokens[: len(tokens) // 3]
+    _, batched, _ = Scanner([short, tokens, short]).assign([tau / 2, tau, tau])
     assert batched is not None
     if not all(map(torch.equal, pool(tokens, batched), fused)):
         sys.exit(f"{name}: a second run, in a batch, gave another result")

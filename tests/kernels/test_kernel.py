@@ -99,9 +99,9 @@ def test_refuses_values_that_are_not_finite(device, dtype, value):
 
 
 def test_a_batch_gives_each_sequence_its_own_result(device):
-    shapes = [(70, 24), (0, 24), (9, 24), (20, 24), (12, 40), (66, 24)]
+    shapes = [(70, 24), (0, 24), (9, 24), (20, 24), (12, 40), (66, 24), (5, 24)]
     sequences = [image_like(*shape, seed).to(device) for seed, shape in enumerate(shapes)]
-    taus = [0.9, 0.9, None, 1.0, 0.8, 0.85]
+    taus = [0.9, 0.9, None, 1.0, 0.8, 0.85, 0.9]
     for tokens, tau, actual in zip(sequences, taus, Scanner(sequences).assign(taus), strict=True):
         if tau is None:
             assert actual is None

@@ -196,6 +196,8 @@ def scan_panel(
     """
     sequence = tl.program_id(0)
     first, length = _span(spans, sequence)
+    if start >= length:
+        return
     gap, kept = tl.load(gaps + sequence), tl.load(kept_counts + sequence)
     size, panel = tl.minimum(length - start, PANEL), tl.arange(0, PANEL)
     # Whole tiles, so that four values are moved at once.
