@@ -69,7 +69,7 @@ def test_a_released_folder_resumes_without_asking_again(released, mock, monkeypa
     assert_same_figures(released.output)
 
 
-@pytest.mark.parametrize("name", ["ablation", "cautious", "quality"])
+@pytest.mark.parametrize("name", ["ablation", "quality", "small-print"])
 def test_the_published_results_follow_from_their_outcomes(name):
     folder = ROOT / "benchmarks/results" / name
     stored = json.loads((folder / "results.json").read_text())

@@ -44,7 +44,7 @@ Unforeseen = partial(Generic, unforeseen=True)
 FAMILIES = [
     Family("internvl", video=True, hired=True, quick=True),
     Family("llava", tiled=False, hired=True),
-    Family("idefics3", quick=True),
+    Family("idefics3"),
     Family("internvl-phi3", hired=True),
     Family("internvl-internlm2", hired=True),
     Family("internvl-internlm2.5", hired=True),
