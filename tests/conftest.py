@@ -13,6 +13,14 @@ SERVER_CONFIG = {
 }
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """No test's numbers depend on the run, or on the tests before it."""
+    import torch
+
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def server():
     """One server on a tiny generated InternVL, since a start takes a minute."""

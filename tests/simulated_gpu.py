@@ -58,6 +58,8 @@ class SimulatedGpu(TorchFunctionMode):
         elif on_gpu and any(part.ndim and not is_marked(part) for part in tensors):
             raise RuntimeError(f"{name} got tensors of both the host and the device")
         result = function(*args, **kwargs)
+        if "empty" in name and result.is_floating_point():
+            result.fill_(torch.nan)  # Or a test would pass or fail by what the memory held.
         if on_gpu or made_there:
             tree_map_only(Tensor, marked, [*result] if isinstance(result, tuple) else result)
         return result
@@ -101,6 +103,8 @@ def launch(program, *args, **kwargs):
             args[1].fill_(1)
         if program is gpu_kernels.token_cosines:
             args[3].zero_()
+        if program is gpu_kernels.average_groups:
+            args[5].fill_(1)
         if program is gpu_kernels.scan_panel:
             for gap, (first, length) in zip(args[5].tolist(), args[6].tolist(), strict=True):
                 args[-2][first : first + length] = torch.arange(length) * (1 - gap) ** 8

@@ -15,12 +15,13 @@ from benchmarks.serving.common import QUESTION, RESULTS, squares, store
 from benchmarks.serving.rows import Bench, Row, table
 from benchmarks.serving.skipping import by_keep_alone, profile_flags
 from tests.checkpoints import checkpoint, serve_flags
+from tests.checkpoints.loader import SEEDED
 from tests.server import ROOT, serve
 from vllm_tofu.measure.client import connect
 from vllm_tofu.tools.cli.arguments import positive
 
 FLAGS = [
-    *("--load-format", "seeded", "--worker-extension-cls", "tests.checkpoints.loader.Extension"),
+    *("--load-format", SEEDED, "--worker-extension-cls", "tests.checkpoints.loader.Extension"),
     *("--no-enforce-eager", "--max-cudagraph-capture-size", 32, "--max-model-len", 8192),
     *("--gpu-memory-utilization", 0.4, "--limit-mm-per-prompt.video", 0),
     # One cannot decode and resize pictures as fast as a GPU takes them.

@@ -48,6 +48,8 @@ def device(request, monkeypatch):
         # Short sequences then cross panels and chunks.
         monkeypatch.setattr(gpu, "TUNING", gpu.Tuning(panel=64, chunk=32))
         refuse_stray_addresses(monkeypatch)
+        # New memory is often zero, which would hide a read of what no kernel wrote.
+        monkeypatch.setattr(gpu.Batch, "_empty", lambda _, size: torch.full((size,), torch.nan))
     if request.param in ("float32-screen", "no-onednn"):
         monkeypatch.setattr(cpu, "screen_dtype", lambda: cpu.FLOAT32)
     if request.param == "no-onednn":
