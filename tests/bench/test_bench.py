@@ -1,14 +1,16 @@
 """The client's side of `vllm-tofu bench`, against a mock. test_real_server.py has the rest."""
 
 import json
+from statistics import fmean
 
 import pytest
 from PIL import Image
 
 from tests.evaluation.logs import chat_body, responses_body
-from tests.evaluation.mock_server import images_of, refusal, running_mock
+from tests.evaluation.mock_server import images_of, refusal, running_mock, text_of
 from tests.evaluation.runs import write_lines
 from tests.server import ROOT
+from vllm_tofu.measure.client import user_message
 from vllm_tofu.measure.replies import Savings
 from vllm_tofu.tools.bench.comparison import Round, summarise
 from vllm_tofu.tools.bench.rounds import Spread
@@ -103,6 +105,19 @@ def test_a_log_is_sampled_and_sent_to_its_own_routes(bench, mock, tmp_path):
     assert {"input" in body for body in mock.chats} == {True, False}
     assert len({body["user"] for body in mock.chats}) == 6
     assert all(body["tools"] and "stop" not in body for body in mock.chats)
+
+
+@pytest.mark.parametrize("kind", ["log", "questions"])
+def test_a_sorted_file_is_sampled_in_its_own_proportions(bench, mock, tmp_path, kind):
+    def line(task):
+        if kind == "log":
+            return {"task": task, "body": {"messages": [user_message([picture, task])]}}
+        return {"task": task, "images": [str(picture)], "question": task}
+
+    picture, tasks = tmp_path / "images/0.png", ["rare"] * 60 + ["usual"] * 240
+    source = write_lines(tmp_path / "sorted.jsonl", list(map(line, tasks)))
+    bench("-s", "keep=0.4", "--requests", "24", source=source)
+    assert 0.1 < fmean("rare" in text_of(body) for body in mock.chats) < 0.35
 
 
 @pytest.mark.parametrize(("rounds", "kind"), [("5", "[range]"), ("6", "[95 %]")])

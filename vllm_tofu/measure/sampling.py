@@ -52,3 +52,8 @@ def sample(items: Iterable[_Each], per_task: int | None) -> list[_Each]:
     for item in items:
         sampler.add(item)
     return sampler.chosen()
+
+
+def mixed(items: Iterable[_Each]) -> list[_Each]:
+    """In a fixed order, whose first N are a fair sample of all, even after N of each task."""
+    return sorted(items, key=lambda item: -_rank(item.id))

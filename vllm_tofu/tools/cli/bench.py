@@ -45,6 +45,7 @@ def run(args: argparse.Namespace) -> None:
     from vllm_tofu.measure.client import connect
     from vllm_tofu.measure.inputs import is_log, load_queries
     from vllm_tofu.measure.journal import write_whole
+    from vllm_tofu.measure.sampling import mixed
     from vllm_tofu.measure.setting import stock_setting
     from vllm_tofu.tools.bench import report
     from vllm_tofu.tools.bench.comparison import Load, Speeds, compare, group_images, labelled
@@ -57,7 +58,8 @@ def run(args: argparse.Namespace) -> None:
     settings = labelled(chosen_settings(args), stock_setting(args.stock))
     load = Load.model_validate(args, from_attributes=True)
     needed = load.rounds * (load.requests + 1)
-    queries = load_queries(args.questions, limit=needed if is_log(args.questions) else None)
+    # Only the first few are sent, and files are often sorted by kind.
+    queries = mixed(load_queries(args.questions, limit=needed if is_log(args.questions) else None))
     bodies = group_images(queries, args.images) if args.images else [q.body for q in queries]
 
     async def bench() -> Speeds:
