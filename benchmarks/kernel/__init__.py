@@ -1,1 +1,1 @@
-"""Checks and timings of the fusion kernels. docs/kernels.md has the commands and figures."""
+"""Checks and timings of the fusion kernels. docs/performance.md has the commands and figures."""

@@ -85,8 +85,13 @@ groups:
         annotations:
           summary: "Only {{ $value | humanizePercentage }} of reduced requests' visual tokens stay."
 
+      # Thinning saves the encoder's time and no tokens.
       - alert: TofuSavesNothing
-        expr: preset:tofu_reduced_tokens_out:rate30m / preset:tofu_reduced_tokens_in:rate30m > 0.98
+        expr: |
+          preset:tofu_reduced_tokens_out:rate30m / preset:tofu_reduced_tokens_in:rate30m > 0.98
+          unless sum by (model_name, preset) (
+              rate(tofu_encoder_work_tokens_total[30m]) - rate(tofu_visual_tokens_off_total[30m]))
+            / preset:tofu_reduced_tokens_in:rate30m <= 0.98
         for: 1h
         labels: {severity: info}
         annotations:
@@ -101,7 +106,7 @@ groups:
           or sum by (model_name, preset) (increase(tofu_audit_divergence_sum[6h]))
             / (sum by (model_name, preset) (increase(tofu_audit_divergence_count[6h])) >= 50)
 
-      # A sound profile reaches 0.06 on long answers, and a destructive setting 0.1 or more.
+      # The default tolerance allows one kind of question 0.06.
       - alert: TofuAnswersDrift
         expr: preset:tofu_audit_divergence:mean > 0.08
         for: 15m

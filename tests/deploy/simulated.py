@@ -22,6 +22,8 @@ class Traffic:
     overloaded: float = 0
     invalid: float = 0
     encoded: float = 1
+    thinned_to: float = 1
+    """Of the work on the encoded tokens."""
     kept: float = 0.5
     slow_share: float = 0
     audits: float = 0
@@ -35,6 +37,7 @@ class Traffic:
             yield "tofu_requests_total", {"outcome": outcome}, getattr(self, outcome)
         for stage, share in (("in", 1), ("encoded", self.encoded), ("out", self.kept), ("off", 0)):
             yield f"tofu_visual_tokens_{stage}_total", {}, off + reduced * share
+        yield "tofu_encoder_work_tokens_total", {}, off + reduced * self.encoded * self.thinned_to
         for bound, share in (("1", 1 - self.slow_share), ("10", 1), ("+Inf", 1)):
             yield "tofu_queue_seconds_bucket", {"le": bound}, self.fused * share
         yield "tofu_audit_divergence_sum", {}, self.audits * self.divergence

@@ -37,6 +37,7 @@ CANARIES = {
     "too few requests to judge": ({"fused": 0.3, "kept": 0.06}, []),
     "just enough requests": ({"fused": 0.4, "kept": 0.06}, ["TofuKeepsTooLittle"]),
     "saves nothing": ({"kept": 0.99}, ["TofuSavesNothing"]),
+    "only thins": ({"kept": 1, "thinned_to": 0.8}, []),
     "long descriptions": ({"audits": 2, "divergence": 0.06}, []),
     "drifts": ({"audits": 2, "divergence": 0.1}, ["TofuAnswersDrift"]),
     "drifts, with few audits": ({"audits": 0.15, "divergence": 0.1}, ["TofuAnswersDrift"]),

@@ -240,6 +240,7 @@ def test_metrics_add_up_to_the_responses(server):
         replies[0]["tofu"]["encode_ms"] / 1000 < first_tokens < gained["tofu_request_seconds_sum"]
     )
     assert gained["tofu_visual_tokens_encoded_total"] == tokens_in
+    assert gained["tofu_encoder_work_tokens_total"] == tokens_in
     assert gained["tofu_visual_tokens_out_total"] == tokens_in - tokens_saved
     # Keys and values × 2 layers × 2 heads × 32 dimensions × 4 bytes.
     assert gained["tofu_kv_bytes_saved_total"] == tokens_saved * 1024

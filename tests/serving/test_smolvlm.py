@@ -37,7 +37,10 @@ def test_tau_one_is_stock(smolvlm):
 
 
 def test_the_shipped_profile_thins_around_a_label_and_still_reads_it(smolvlm):
+    before = smolvlm.metric("tofu_encoder_work_tokens_total")
     default = ask(smolvlm, {}, **PROFILED)
+    work = default["tofu"]["encoder_work"] * default["tofu"]["tokens_in"]
+    assert smolvlm.metric("tofu_encoder_work_tokens_total") - before == pytest.approx(work)
     assert default["tofu"]["rule"].startswith("profile:")
     assert default["tofu"]["encoder_work"] < 1
     assert "vitamin e" in answer(default).lower()

@@ -47,6 +47,7 @@ class PresetMetrics:
 
         self._tokens_in = counter("visual_tokens_in", "Visual tokens that stock would have.")
         self._encoded = counter("visual_tokens_encoded", "Those that were chosen for encoding.")
+        self._work = counter("encoder_work_tokens", "The encoder's work, in tokens of stock's.")
         self._tokens_out = counter("visual_tokens_out", "Visual tokens after fusion.")
         self._off = counter("visual_tokens_off", "Those of requests that took vLLM's own path.")
         self._kv_saved = counter("kv_bytes_saved", "KV cache that merged tokens would have taken.")
@@ -87,6 +88,7 @@ class PresetMetrics:
         self.count("off" if report.rule == "off" else "fused")
         self._tokens_in.inc(report.tokens_in)
         self._encoded.inc(report.tokens_encoded)
+        self._work.inc(report.encoder_work * report.tokens_in)
         self._tokens_out.inc(report.tokens_out)
         self._kv_saved.inc(report.kv_bytes_saved)
         if report.rule == "off":
