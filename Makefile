@@ -64,7 +64,7 @@ bench-kernel: $(READY)
 	$(RUN) python -m benchmarks.kernel.cpu
 
 bench-serving: $(READY)
-	$(RUN) python -m benchmarks.serving
+	$(RUN) python -m benchmarks.serving $(value ARGS)
 
 bench-breadth: $(READY)
-	$(RUN) python -m benchmarks.serving.breadth
+	$(RUN) python -m benchmarks.serving.breadth $(value ARGS)

@@ -22,18 +22,20 @@ from rich.table import Table
 from rich.text import Text
 
 from benchmarks.serving import memory
-from benchmarks.serving.cases import Case, cases
-from benchmarks.serving.common import QUESTION, RESULTS, squares, store
+from benchmarks.serving.cases import Case, cases, log
+from benchmarks.serving.common import QUESTION, options, squares, store
+from benchmarks.serving.skipping import by_keep_alone, profile_flags
 from tests.checkpoints import checkpoint, serve_flags
 from tests.models.families import FAMILIES
 from tests.server import engine_environment, serve
 from vllm_tofu.measure.client import Client, connect, user_message
 from vllm_tofu.tools.bench.rounds import Spread, interleave
 from vllm_tofu.tools.cli import COMMANDS
-from vllm_tofu.tools.cli.arguments import positive
 
 # Presets, because not every route carries `vllm_xargs`.
 SIDES = {"stock": {"tau": "off"}, "fused": {"keep": 0.4}}
+TINY = "internvl"
+COMMAND = str(Path(sys.executable).with_name("vllm-tofu"))
 
 
 class Row(BaseModel):
@@ -50,8 +52,9 @@ async def compare(
     sides: Mapping[str, Callable[[int], Callable[[], Awaitable]]],
     rounds: int,
     processes: Mapping[str, int],
+    warm_up: int = 1,
 ) -> Row:
-    """A side prepares a round's work, untimed. One more round at the start warms up."""
+    """A side prepares a round's work, untimed. The rounds that warm up come first."""
 
     async def measure(side: str, number: int) -> tuple[float, dict]:
         work = sides[side](number)
@@ -61,8 +64,9 @@ async def compare(
             seconds = time.perf_counter() - start
         return seconds, sizes
 
-    found = await interleave(what, {side: partial(measure, side) for side in sides}, rounds + 1)
-    seconds = {side: [taken for taken, _ in found[side][1:]] for side in sides}
+    turns = {side: partial(measure, side) for side in sides}
+    found = await interleave(what, turns, warm_up + rounds)
+    seconds = {side: [taken for taken, _ in found[side][warm_up:]] for side in sides}
     mib = {
         side: {name: [sizes[name] for _, sizes in found[side]] for name in processes}
         for side in sides
@@ -71,13 +75,17 @@ async def compare(
     return Row(what=what, seconds=seconds, ratio=Spread.of_ratios(ours, baseline), mib=mib)
 
 
-async def served(folder: Path, args: argparse.Namespace) -> list[Row]:
+def tiny_server(args: argparse.Namespace, *flags: object):
+    presets = ["--served-model-name", *SIDES, "--tofu-config.presets", json.dumps(SIDES)]
+    return serve(checkpoint(TINY), *serve_flags(TINY), *presets, *flags, *args.flags)
+
+
+async def served(folder: Path, args: argparse.Namespace, *flags: object) -> list[Row]:
     def prepare(client: Client, case: Case, side: str, number: int) -> Callable[[], Awaitable]:
         route, body = case(number)
         return partial(client.post, route, json.dumps(body | {"model": side}).encode())
 
-    flags = ["--served-model-name", *SIDES, "--tofu-config", json.dumps({"presets": SIDES})]
-    with serve(checkpoint("internvl"), *serve_flags("internvl"), *flags) as server:
+    with tiny_server(args, *flags) as server:
         processes = memory.parts_of_server(server.pid)
         async with connect(server.url) as client:
             return [
@@ -89,6 +97,11 @@ async def served(folder: Path, args: argparse.Namespace) -> list[Row]:
                 )
                 for what, case in cases(folder).items()
             ]
+
+
+async def skipping(folder: Path, args: argparse.Namespace) -> list[Row]:
+    """The same requests under a profile, so that `keep` leaves tiles out."""
+    return await served(folder, args, *profile_flags(folder, TINY, 128, by_keep_alone(128)))
 
 
 async def offline(folder: Path, args: argparse.Namespace) -> list[Row]:
@@ -117,15 +130,25 @@ async def offline(folder: Path, args: argparse.Namespace) -> list[Row]:
     return rows
 
 
+def process(*arguments: object) -> Callable[[], Awaitable]:
+    words, env = list(map(str, arguments)), os.environ | engine_environment()
+
+    def run() -> None:
+        done = subprocess.run(words, env=env, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"{words} failed: {done.stderr[-2000:]}")
+
+    return partial(asyncio.to_thread, run)
+
+
 async def commands(folder: Path, args: argparse.Namespace) -> list[Row]:
     def prepare(arguments: list[str], number: int) -> Callable[[], Awaitable]:
-        run = partial(subprocess.run, arguments, check=True, stdout=subprocess.DEVNULL)
-        return partial(asyncio.to_thread, run)
+        return process(*arguments)
 
     def python(code: str) -> list[str]:
         return [sys.executable, "-c", code]
 
-    command, bare = str(Path(sys.executable).with_name("vllm-tofu")), python("pass")
+    command, bare = COMMAND, python("pass")
     pairs = {
         "import vllm_tofu": (bare, python("import vllm_tofu")),
         "import fuse, against torch": (
@@ -144,6 +167,38 @@ async def commands(folder: Path, args: argparse.Namespace) -> list[Row]:
         )
         for what, (bare, ours) in pairs.items()
     ]
+
+
+async def tools(folder: Path, args: argparse.Namespace) -> list[Row]:
+    """`check` beside its own start, and the others at a usual size and at ten times that."""
+    rows, pictures = [], squares(folder, 8, 448)
+
+    def evaluate(url: str, source: Path, number: int) -> Callable[[], Awaitable]:
+        options = ["--url", url, "--limit", 10, "-o", folder / f"{source.stem}-{number}"]
+        return process(COMMAND, "eval", source, *options)
+
+    def calibrate(images: Path, number: int) -> Callable[[], Awaitable]:
+        options = ["-o", folder / f"{images.name}-{number}/profile.json", "--tolerance", 0.3]
+        engine = [*serve_flags(TINY), *args.flags]
+        return process(COMMAND, "calibrate", checkpoint(TINY), images, *options, "--", *engine)
+
+    with serve(checkpoint(TINY), *serve_flags(TINY), *args.flags) as server:
+        check = {
+            "its start": lambda _: process(COMMAND, "check", "--help"),
+            "check": lambda _: process(COMMAND, "check", "--url", server.url, "-o", folder / "md"),
+        }
+        rows.append(await compare("check", check, args.rounds, {}))
+        logs = {
+            f"{n} lines": partial(evaluate, server.url, log(pictures, n)) for n in (3000, 30000)
+        }
+        rows.append(await compare("eval, 10 requests of a tenfold log", logs, args.rounds, {}))
+    sets = {}
+    for count in (8, 80):
+        (images := folder / f"{count} images").mkdir()
+        squares(images, count, 448)
+        sets[images.name] = partial(calibrate, images)
+    # Each run starts an engine and takes minutes, so there is one round and no warming up.
+    return [*rows, await compare("calibrate, tenfold images", sets, 1, {}, warm_up=0)]
 
 
 def table(rows: list[Row]) -> Table:
@@ -177,19 +232,17 @@ def table(rows: list[Row]) -> Table:
 
 
 async def main() -> None:
-    parts = {"commands": commands, "served": served, "offline": offline}
+    parts = {part.__name__: part for part in (commands, served, skipping, tools, offline)}
     families = [family.checkpoint for family in FAMILIES]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--families", nargs="+", choices=families, default=families)
-    parser.add_argument("--rounds", type=positive, default=3)
-    parser.add_argument("--output", type=Path, default=RESULTS, metavar="DIR")
-    args = parser.parse_args()
+    args = options(parser, rounds=3)
     for part in args.parts:
         with tempfile.TemporaryDirectory() as folder:
             rows = await parts[part](Path(folder), args)
         Console().print(table(rows))
-        store(args.output / f"breadth-{part}.json", rows=rows)
+        store(args.output / f"breadth-{part}.json", flags=args.flags, rows=rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """One request for each route and kind of input. A case gives a new route and body on each call."""
 
+import json
 from collections.abc import Callable
+from itertools import cycle, islice
 from pathlib import Path
 
 from benchmarks.serving.common import QUESTION, squares
@@ -53,6 +55,15 @@ def video(frames: list[Path]) -> tuple[str, dict]:
 
 def repeated(images: list[Path], opening: str) -> tuple[str, dict]:
     return CHAT, {"messages": [user_message([opening, *images, QUESTION])], "max_tokens": 1}
+
+
+def log(images: list[Path], lines: int) -> Path:
+    """A file of so many chat requests, beside the images."""
+    path = images[0].with_name(f"log-{lines}.jsonl")
+    bodies = [json.dumps(chat([image], max_tokens=8)[1]) + "\n" for image in images]
+    with path.open("w") as file:
+        file.writelines(islice(cycle(bodies), lines))
+    return path
 
 
 def cases(folder: Path) -> dict[str, Case]:

@@ -1,5 +1,6 @@
-"""What the serving benchmarks share: pictures, and the stored result."""
+"""What the serving benchmarks share: options, pictures, and the stored result."""
 
+import argparse
 import os
 import platform
 from datetime import UTC, datetime
@@ -12,9 +13,20 @@ from PIL import Image, ImageOps
 from pydantic_core import to_json
 
 from tests.server import PICTURES, ROOT
+from vllm_tofu.tools.cli.arguments import positive
 
 RESULTS = ROOT / "benchmarks/results"
 QUESTION = "What do these show?"
+
+
+def options(parser: argparse.ArgumentParser, rounds: int) -> argparse.Namespace:
+    """Adds those of every benchmark, and parses. `flags` are the ones left for the server."""
+    parser.epilog, parser.allow_abbrev = "Other flags go to `vllm serve`.", False
+    parser.add_argument("--rounds", type=positive, default=rounds, help="(%(default)s)")
+    parser.add_argument("--output", type=Path, default=RESULTS, metavar="DIR")
+    args, flags = parser.parse_known_args()
+    args.flags = flags
+    return args
 
 
 def squares(folder: Path, count: int, side: int) -> list[Path]:
@@ -28,8 +40,10 @@ def squares(folder: Path, count: int, side: int) -> list[Path]:
 
 
 def store(path: Path, **content: Any) -> None:
+    cpu = cpuinfo.get_cpu_info()
     machine = {
-        "cpu": cpuinfo.get_cpu_info()["brand_raw"],
+        "cpu": cpu["brand_raw"],
+        "avx512_bf16": "avx512_bf16" in cpu["flags"],
         "cores": len(os.sched_getaffinity(0)),
         "python": platform.python_version(),
         **{name: version(name) for name in ("vllm", "torch")},

@@ -11,14 +11,13 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from benchmarks.serving.common import QUESTION, RESULTS, squares, store
+from benchmarks.serving.common import QUESTION, options, squares, store
 from benchmarks.serving.rows import Bench, Row, table
 from benchmarks.serving.skipping import by_keep_alone, profile_flags
 from tests.checkpoints import checkpoint, serve_flags
 from tests.checkpoints.loader import SEEDED
 from tests.server import ROOT, serve
 from vllm_tofu.measure.client import connect
-from vllm_tofu.tools.cli.arguments import positive
 
 FLAGS = [
     *("--load-format", SEEDED, "--worker-extension-cls", "tests.checkpoints.loader.Extension"),
@@ -46,17 +45,15 @@ async def measure(name: str, folder: Path, rounds: int, flags: list[str]) -> lis
 
 
 async def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `vllm serve`.")
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--rounds", type=positive, default=12, help="a third as many under load")
-    parser.add_argument("--output", type=Path, default=RESULTS, metavar="DIR")
-    args, flags = parser.parse_known_args()
+    args = options(parser, rounds=12)
     for name in args.models:
         with tempfile.TemporaryDirectory() as folder:
-            rows = await measure(name, Path(folder), args.rounds, flags)
+            rows = await measure(name, Path(folder), args.rounds, args.flags)
         Console().print(table(rows))
         path = args.output / f"serving-gpu-{name}.json"
-        store(path, gpu=torch.cuda.get_device_name(), flags=flags, rows=rows)
+        store(path, gpu=torch.cuda.get_device_name(), flags=args.flags, rows=rows)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from benchmarks.serving.common import QUESTION, RESULTS, squares, store
+from benchmarks.serving.common import QUESTION, options, squares, store
 from benchmarks.serving.rows import Row, chat, row, table, take_turns, text
 from tests.checkpoints import checkpoint, serve_flags
 from tests.server import Server, serve
@@ -17,7 +17,6 @@ from vllm_tofu.measure.client import Client, Part, connect
 from vllm_tofu.measure.setting import STOCK, parse_setting
 from vllm_tofu.tools.bench.comparison import gaps
 from vllm_tofu.tools.bench.timing import follow, send, send_all, wall_time
-from vllm_tofu.tools.cli.arguments import positive
 
 IMAGES, AUDITED_SHARE, REQUESTS = 200, 0.01, 100
 AS_ONE = "keep=0.4,scope=request"
@@ -71,10 +70,8 @@ async def audit_alone(server: Server, client: Client, prompt: list[Part], rounds
 
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=positive, default=6, help="(%(default)s)")
-    parser.add_argument("--output", type=Path, default=RESULTS, metavar="DIR")
-    args = parser.parse_args()
-    long = ["--max-model-len", 32768, "--limit-mm-per-prompt.video", 0]
+    args = options(parser, rounds=6)
+    long = ["--max-model-len", 32768, "--limit-mm-per-prompt.video", 0, *args.flags]
     with tempfile.TemporaryDirectory() as folder:
         pictures = [*squares(Path(folder), 40, 224) * (IMAGES // 40), QUESTION]
         prompt = [*squares(Path(folder), 1, 448), QUESTION]
@@ -88,7 +85,7 @@ async def main() -> None:
             async with connect(server.url) as client:
                 rows.append(await audit_alone(server, client, prompt, args.rounds))
     Console().print(table(rows))
-    store(args.output / "serving-neighbours.json", model="internvl", rows=rows)
+    store(args.output / "serving-neighbours.json", model="internvl", flags=args.flags, rows=rows)
 
 
 if __name__ == "__main__":

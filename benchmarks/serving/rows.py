@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from vllm_tofu.tools.bench.rounds import Spread, interleave
 from vllm_tofu.tools.bench.timing import Request, Timing, follow, send, send_all, wall_time
 
 FUSED = "keep=0.4"
+READING = "upload, decode and resize"
+"""Timed by `/tokenize`, which does all that and no more."""
 ANSWER_TOKENS = 8
 CONCURRENCY = 4
 TEXT_USERS = 3
@@ -87,16 +90,23 @@ class Bench:
 
     async def first_token(self, rounds: int, others: Sequence[str]) -> list[Row]:
         async def measure(side: str) -> Timing:
-            return await send(self.client, self.request(side, 1))
+            if side != READING:
+                return await send(self.client, self.request(side, 1))
+            body = {"messages": [user_message(self.prompt, unique=True)]}
+            sent = time.perf_counter()
+            await self.client.count_tokens(body)
+            return Timing(sent=sent, tokens=[time.perf_counter() - sent])
 
-        sides = ["long text", STOCK, *others, FUSED, "short text"]
+        sides = ["long text", STOCK, *others, FUSED, "short text", READING]
         found = await take_turns("First token", measure, sides, rounds)
         times = {side: [each.first_token for each in found[side]] for side in sides}
         parts = {
             "encode": [each.tofu.encode_ms / 1000 for each in found[FUSED]],
             "fuse": [each.tofu.fuse_ms / 1000 for each in found[FUSED]],
-            **{side: times[side] for side in self.lengths},
+            **{side: times[side] for side in (*self.lengths, READING)},
         }
+        steps = [parts[step] for step in (READING, "encode", "fuse", "short text")]
+        account = {"its steps": list(map(sum, zip(*steps, strict=True))), FUSED: times[FUSED]}
         pair = {side: times[side] for side in (STOCK, FUSED)}
         model_only = {
             f"encode + {side}": [a + b for a, b in zip(parts["encode"], times[side], strict=True)]
@@ -105,6 +115,7 @@ class Bench:
         rows = [
             row(f"first token sooner, {FUSED}", "95 % of the limit", pair | parts, limit_of(times)),
             row("its limit without image decoding", "", model_only),
+            row("share of that first token that its steps explain", "", account),
         ]
         for side in others:
             if side == "tau=1":

@@ -12,7 +12,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageOps
 from rich.console import Console
 
-from benchmarks.serving.common import QUESTION, RESULTS, squares, store
+from benchmarks.serving.common import QUESTION, options, squares, store
 from benchmarks.serving.rows import SETTLE_SECONDS, Bench, Row, row, table, take_turns
 from tests.checkpoints import checkpoint, serve_flags
 from tests.models.skipping import profile_with, rating_of_zeros
@@ -21,7 +21,6 @@ from tests.serving.support import clip
 from vllm_tofu.measure.client import connect
 from vllm_tofu.profiles.format import ModelIdentity, Skipping
 from vllm_tofu.tools.bench.timing import Timing, send, streamed
-from vllm_tofu.tools.cli.arguments import positive
 
 FRAMES, SIDE = 32, 448
 
@@ -39,10 +38,11 @@ def by_keep_alone(width: int) -> Skipping:
     return Skipping(rating=rating_of_zeros(width), max_detail=9)
 
 
-async def tiles(folder: Path, rounds: int) -> list[Row]:
+async def tiles(folder: Path, rounds: int, flags: list[str]) -> list[Row]:
     name, width = "internvl-8b-proportions", 1024
-    flags = [*serve_flags(name), *profile_flags(folder, name, width, by_keep_alone(width))]
-    with serve(checkpoint(name), *flags, "--max-model-len", 8192) as server:
+    profile = profile_flags(folder, name, width, by_keep_alone(width))
+    command = [checkpoint(name), *serve_flags(name), "--max-model-len", 8192, *flags]
+    with serve(*command, *profile) as server:
         async with connect(server.url) as client:
             bench = await Bench.warmed_up(client, [*squares(folder, 6, 672), QUESTION])
             (found,) = await bench.throughput(rounds)
@@ -58,9 +58,9 @@ def still_clip() -> list[Image.Image]:
     return frames
 
 
-async def frames(folder: Path, rounds: int) -> list[Row]:
+async def frames(folder: Path, rounds: int, flags: list[str]) -> list[Row]:
     name = "qwen3-vl-8b-proportions"
-    command = [checkpoint(name), "--max-model-len", 4096, "--skip-mm-profiling"]
+    command = [checkpoint(name), "--max-model-len", 4096, "--skip-mm-profiling", *flags]
     content = [{"type": "text", "text": QUESTION}, clip(still_clip())]
     body = {"messages": [{"role": "user", "content": content}]}
     with serve(*command, *profile_flags(folder, name, 2048, Skipping(clip_change=0.02))) as ours:
@@ -99,14 +99,12 @@ async def main() -> None:
     parts = {"tiles": tiles, "frames": frames}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--rounds", type=positive, default=6)
-    parser.add_argument("--output", type=Path, default=RESULTS, metavar="DIR")
-    args = parser.parse_args()
+    args = options(parser, rounds=6)
     for part in args.parts:
         with tempfile.TemporaryDirectory() as folder:
-            rows = await parts[part](Path(folder), args.rounds)
+            rows = await parts[part](Path(folder), args.rounds, args.flags)
         Console().print(table(rows))
-        store(args.output / f"serving-skipping-{part}.json", rows=rows)
+        store(args.output / f"serving-skipping-{part}.json", flags=args.flags, rows=rows)
 
 
 if __name__ == "__main__":
