@@ -18,9 +18,10 @@ from tests.checkpoints import checkpoint, serve_flags
 from tests.models.skipping import profile_with, rating_of_zeros
 from tests.server import PICTURES, ROOT, serve
 from tests.serving.support import clip
-from vllm_tofu.measure.client import connect
+from vllm_tofu.measure.client import Client, connect
+from vllm_tofu.measure.setting import Setting
 from vllm_tofu.profiles.format import ModelIdentity, Skipping
-from vllm_tofu.tools.bench.timing import Timing, send, streamed
+from vllm_tofu.tools.bench.timing import Request, Timing, send, streamed
 
 FRAMES, SIDE = 32, 448
 
@@ -61,11 +62,15 @@ def still_clip() -> list[Image.Image]:
 async def frames(folder: Path, rounds: int, flags: list[str]) -> list[Row]:
     name = "qwen3-vl-8b-proportions"
     command = [checkpoint(name), "--max-model-len", 4096, "--skip-mm-profiling", *flags]
-    content = [{"type": "text", "text": QUESTION}, clip(still_clip())]
-    body = {"messages": [{"role": "user", "content": content}]}
+    prompt = [{"type": "text", "text": QUESTION}, clip(still_clip())]
+
+    def request(client: Client, setting: Setting) -> Request:
+        # A setting is written into the body, so each request needs its own.
+        return streamed(client, {"messages": [{"role": "user", "content": prompt}]}, setting, 1)
+
     with serve(*command, *profile_flags(folder, name, 2048, Skipping(clip_change=0.02))) as ours:
         async with connect(ours.url) as client:
-            saved = (await send(client, streamed(client, body, {}, 1))).tofu
+            saved = (await send(client, request(client, {}))).tofu
             pruning = ["--video-pruning-rate", 1 - saved.tokens_out / saved.tokens_in]
             pruning += ["--worker-cls", "benchmarks.serving.pruning_worker.PruningWorker"]
             with serve(*command, *pruning, plugin=False, env={"PYTHONPATH": str(ROOT)}) as theirs:
@@ -79,7 +84,7 @@ async def frames(folder: Path, rounds: int, flags: list[str]) -> list[Row]:
                     async def measure(side: str) -> Timing:
                         asked, setting = sides[side]
                         await asyncio.sleep(SETTLE_SECONDS)
-                        return await send(asked, streamed(asked, body, setting, 1))
+                        return await send(asked, request(asked, setting))
 
                     await take_turns("Warming up", measure, sides, 1)
                     found = await take_turns("A still clip", measure, sides, rounds)
