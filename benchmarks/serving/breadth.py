@@ -76,8 +76,7 @@ async def compare(
 
 
 def tiny_server(args: argparse.Namespace, *flags: object):
-    presets = ["--served-model-name", *SIDES, "--tofu-config.presets", json.dumps(SIDES)]
-    return serve(checkpoint(TINY), *serve_flags(TINY), *presets, *flags, *args.flags)
+    return serve(checkpoint(TINY), *serve_flags(TINY), *flags, *args.flags)
 
 
 async def served(folder: Path, args: argparse.Namespace, *flags: object) -> list[Row]:
@@ -85,7 +84,8 @@ async def served(folder: Path, args: argparse.Namespace, *flags: object) -> list
         route, body = case(number)
         return partial(client.post, route, json.dumps(body | {"model": side}).encode())
 
-    with tiny_server(args, *flags) as server:
+    presets = ["--served-model-name", *SIDES, "--tofu-config.presets", json.dumps(SIDES)]
+    with tiny_server(args, *presets, *flags) as server:
         processes = memory.parts_of_server(server.pid)
         async with connect(server.url) as client:
             return [
@@ -148,15 +148,15 @@ async def commands(folder: Path, args: argparse.Namespace) -> list[Row]:
     def python(code: str) -> list[str]:
         return [sys.executable, "-c", code]
 
-    command, bare = COMMAND, python("pass")
+    bare = python("pass")
     pairs = {
         "import vllm_tofu": (bare, python("import vllm_tofu")),
         "import fuse, against torch": (
             python("import torch"),
             python("from vllm_tofu import fuse"),
         ),
-        "vllm-tofu --help": (bare, [command, "--help"]),
-        **{f"{name} --help": (bare, [command, name, "--help"]) for name in COMMANDS},
+        "vllm-tofu --help": (bare, [COMMAND, "--help"]),
+        **{f"{name} --help": (bare, [COMMAND, name, "--help"]) for name in COMMANDS},
     }
     return [
         await compare(
@@ -182,7 +182,7 @@ async def tools(folder: Path, args: argparse.Namespace) -> list[Row]:
         engine = [*serve_flags(TINY), *args.flags]
         return process(COMMAND, "calibrate", checkpoint(TINY), images, *options, "--", *engine)
 
-    with serve(checkpoint(TINY), *serve_flags(TINY), *args.flags) as server:
+    with tiny_server(args) as server:
         check = {
             "its start": lambda _: process(COMMAND, "check", "--help"),
             "check": lambda _: process(COMMAND, "check", "--url", server.url, "-o", folder / "md"),
